@@ -1,0 +1,53 @@
+"""Deterministic diffusion: from noise to data along the probability-flow ODE."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from driftline import noise as noise
+    from driftline import solvers as solvers
+    from driftline.errors import InputError as InputError
+    from driftline.errors import ModelFileError as ModelFileError
+    from driftline.flow.sampling import sample as sample
+    from driftline.flow.sampling import sample_batches as sample_batches
+    from driftline.flow.transport import Trajectory as Trajectory
+    from driftline.flow.transport import trajectory as trajectory
+    from driftline.flow.transport import transport as transport
+    from driftline.models.base import Model as Model
+    from driftline.models.empirical import Empirical as Empirical
+    from driftline.models.loading import load as load
+    from driftline.models.mixture import GaussianMixture as GaussianMixture
+    from driftline.training.fit import fit as fit
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that `driftline --help` does not wait for torch.
+_MODULES = ("noise", "solvers")
+_HOMES = {
+    "Empirical": "models.empirical",
+    "GaussianMixture": "models.mixture",
+    "InputError": "errors",
+    "Model": "models.base",
+    "ModelFileError": "errors",
+    "Trajectory": "flow.transport",
+    "fit": "training.fit",
+    "load": "models.loading",
+    "sample": "flow.sampling",
+    "sample_batches": "flow.sampling",
+    "trajectory": "flow.transport",
+    "transport": "flow.transport",
+}
+__all__ = [*_MODULES, *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"driftline.{name}")
+    if name in _HOMES:
+        globals()[name] = value = getattr(import_module(f"driftline.{_HOMES[name]}"), name)
+        return value
+    raise AttributeError(f"module 'driftline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

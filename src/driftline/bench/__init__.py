@@ -1,0 +1,1 @@
+"""Benchmarks: each measures driftline beside its baselines, in one run."""

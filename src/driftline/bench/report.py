@@ -1,0 +1,31 @@
+"""What a benchmark returns, and how it times."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+from typing import TypeAlias
+
+Row: TypeAlias = dict[str, str | int | float]
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    method: str
+    rows: list[Row]
+
+
+def median_seconds(contenders: dict[str, Callable[[], object]], budget: float) -> dict[str, float]:
+    """Time each after a warm-up, in turns, so that a slow spell of the machine touches all alike."""
+    for run in contenders.values():
+        run()
+    timings: dict[str, list[float]] = {name: [] for name in contenders}
+    deadline, rounds = time.perf_counter() + budget, 0
+    while rounds < 3 or time.perf_counter() < deadline:
+        rounds += 1
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            run()
+            timings[name].append(time.perf_counter() - start)
+    return {name: median(seconds) for name, seconds in timings.items()}

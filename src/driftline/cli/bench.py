@@ -1,0 +1,88 @@
+"""``driftline bench``."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from driftline.bench.report import Report
+from driftline.cli.options import Columns, Seed, column_names
+from driftline.errors import InputError
+from driftline.files import check_can_write_file, replacing
+
+
+class Suite(StrEnum):
+    DENOISER = "denoiser"
+    MEMORY = "memory"
+    SOLVERS = "solvers"
+    FIT = "fit"
+
+
+def bench(
+    suites: Annotated[
+        list[Suite] | None,
+        typer.Argument(metavar="[SUITE]...", help="denoiser, memory, solvers or fit. [default: all]"),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The data for the fit suite. [default: a generated spiral]"),
+    ] = None,
+    columns: Columns = None,
+    seed: Seed = 0,
+    quick: Annotated[bool, typer.Option("--quick", help="Use tiny sizes, to check that it runs.")] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT", help="Also write the figures to this .json file."),
+    ] = None,
+) -> None:
+    """Measure speed and accuracy beside the baselines, on the CPU."""
+    if output is not None:
+        if output.suffix.lower() != ".json":
+            raise InputError(f'cannot write "{output}": the figures are JSON; give a name that ends in .json')
+        check_can_write_file(output)
+
+    reports = []
+    for report in _reports(suites or list(Suite), data, column_names(columns), seed, quick):
+        _show(report)
+        reports.append(asdict(report))
+    if output is not None:
+        with replacing(output) as draft:
+            draft.write_text(json.dumps(reports, indent=2) + "\n", encoding="utf-8")
+
+
+def _reports(
+    suites: list[Suite], path: Path | None, columns: list[str] | None, seed: int, quick: bool
+) -> Iterator[Report]:
+    from driftline.bench import denoiser, fitting, memory, solvers
+    from driftline.data.reading import read_data
+    from driftline.data.schema import rows_and_schema
+    from driftline.synthetic import spiral
+
+    data = spiral(2000 if quick else 33_000, seed) if path is None else rows_and_schema(read_data(path, columns))[0]
+    for suite in suites:
+        typer.echo(f"Measuring: {suite}", err=True)
+        match suite:
+            case Suite.DENOISER:
+                yield denoiser.run(seed, quick)
+            case Suite.MEMORY:
+                yield memory.run(seed, quick)
+            case Suite.SOLVERS:
+                yield from solvers.run(seed, quick)
+            case Suite.FIT:
+                yield fitting.run(data, seed, quick)
+
+
+def _show(report: Report) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*(report.rows[0] if report.rows else ()), box=box.MARKDOWN)
+    for row in report.rows:
+        table.add_row(*(f"{value:.3g}" if isinstance(value, float) else str(value) for value in row.values()))
+    # A narrow terminal would otherwise cut digits off.
+    Console(width=120, highlight=False).print(f"[bold]{report.title}[/bold]\n{report.method}", table)

@@ -1,0 +1,59 @@
+"""The ``driftline`` program: its commands, and how a failure is reported."""
+
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from driftline import __version__
+from driftline.cli.bench import bench
+from driftline.cli.demo import demo
+from driftline.cli.fit import fit
+from driftline.cli.sample import sample
+from driftline.errors import InputError
+
+_INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (demo, fit, sample, bench):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _program(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Deterministic diffusion: fit a model to your data, and draw new samples from it."""
+    if version or context.invoked_subcommand is None:
+        typer.echo(f"driftline {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command and return its exit status. A failure prints one sentence."""
+    try:
+        status = app(arguments, prog_name="driftline", standalone_mode=False) or 0
+    except InputError as error:
+        return _fail(str(error), 1)
+    except OSError as error:
+        return _fail(f'{error.strerror}: "{error.filename}"' if error.filename else str(error), 1)
+    except MemoryError:
+        return _fail("out of memory; use less data", 1)
+    except typer.TyperException as error:
+        message = getattr(error, "format_message", error.__str__)()
+        return _fail(f"{message.rstrip('.')} (see --help)", 2)
+    return _fail("interrupted; no existing file was changed", status) if status == _INTERRUPTED else status
+
+
+def main() -> NoReturn:
+    # So that a polite kill also removes its unfinished output.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))
+
+
+def _fail(message: str, status: int) -> int:
+    # A message may quote a user's cell, which must not move the cursor or break the line.
+    typer.echo("error: " + "".join(c if c.isprintable() else " " for c in message), err=True)
+    return status

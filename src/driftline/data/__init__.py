@@ -1,0 +1,1 @@
+"""Users' tables and arrays, to and from tensors."""

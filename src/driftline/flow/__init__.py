@@ -1,0 +1,1 @@
+"""Moving points along a model's probability flow."""

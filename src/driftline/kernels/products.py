@@ -1,0 +1,142 @@
+r"""The kernels for many dimensions, built on the scores :math:`x \cdot z - \|z\|^2/2 + t^2 \log \pi`.
+
+Scores come from one matrix product, but divided by ``t²`` their rounding grows without bound. Where it is
+small they are the log weights. Where it is not, they only screen for the points that can matter.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from driftline.kernels.points import PointSet, Posterior, negligible_exponent, sharpness
+from driftline.tensors import TILE, spans
+
+_QUERIES = 512
+_KEYS = 2048
+_GROUP = 16
+_LOG2_E = math.log2(math.e)
+
+
+def dense_posterior(data: PointSet, queries: Tensor, t: Tensor) -> Posterior:
+    """Sum over every point, for queries measured from the layout's origin."""
+    rate = (2 * _LOG2_E * sharpness(t)).to(queries.dtype)[:, None]
+    best = torch.full_like(rate, -torch.inf)
+    mass, total = torch.zeros_like(rate), torch.zeros_like(queries)
+
+    def add(rows: slice, _: slice, keys: Tensor, scores: Tensor) -> None:
+        peak = best[rows].maximum(scores.amax(1, keepdim=True))
+        fade = (best[rows] - peak).mul_(rate[rows]).exp2_()
+        best[rows] = peak
+        # The floor keeps out subnormal weights, which slow the product tenfold.
+        weights = scores.sub_(peak).mul_(rate[rows]).clamp_(min=-80).exp2_()
+        mass[rows].mul_(fade).add_(weights.sum(1, keepdim=True))
+        total[rows].mul_(fade).add_(_linear(weights, keys.T))
+
+    _visit_scores(data, queries, t, add)
+    mean, origin = total.div_(mass), data.layout.origin
+    offset = torch.linalg.vector_norm(queries, dim=1).double().square() - 2 * best[:, 0].double()
+    log_mass = mass[:, 0].double().log() + (data.log_weights[0] if data.weights is None else 0)
+    return Posterior(mean if origin is None else mean.add_(origin.to(mean.dtype)), offset, log_mass)
+
+
+def screen(data: PointSet, queries: Tensor, t: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Find the pairs that can affect a result of this dtype.
+
+    Returns:
+        The row and the point of each pair, and a mask of the rows left out for having too many.
+    """
+    count, dimension = data.points.shape
+    # A sum of n products is off by at most n roundings, and two scores are compared.
+    slack = 2 * (dimension + 4) * data.product_error(queries, queries.dtype)
+    exponent = negligible_exponent(data, dtype) + 1e-4 * data.log_weight_range
+    margin = (slack + exponent * t.square()).to(queries.dtype)
+    most_pairs = min(512, max(16, count // 128))
+
+    best = torch.full_like(margin, -torch.inf)
+    pairs = torch.zeros_like(margin, dtype=torch.int64)
+    # Allocated once: small results kept between large tiles would fragment the heap.
+    found = pairs.new_empty((2, len(queries) * most_pairs))
+    found_scores, filled = margin.new_empty(found.shape[1]), 0
+
+    def collect(rows: slice, tile: slice, _: Tensor, scores: Tensor) -> None:
+        nonlocal filled
+        # Maxima are far cheaper than searches, so only groups whose maximum passes are searched.
+        groups = scores.unflatten(1, (_GROUP, -1))
+        peaks = groups.amax(1)
+        best[rows] = best[rows].maximum(peaks.amax(1))
+        floor = (best[rows] - margin[rows]).masked_fill_(pairs[rows] > most_pairs, torch.inf)
+        row, group = (peaks >= floor[:, None]).nonzero(as_tuple=True)
+        members = groups[row, :, group]
+        passed = members >= floor[row, None]
+        pairs[rows].index_add_(0, row, passed.sum(1))
+        hit, member = passed.logical_and_((pairs[rows] <= most_pairs)[row, None]).nonzero(as_tuple=True)
+        slots, filled = slice(filled, filled + len(hit)), filled + len(hit)
+        found[0, slots] = rows.start + row[hit]
+        found[1, slots] = tile.start + member * peaks.shape[1] + group[hit]
+        found_scores[slots] = members[hit, member]
+
+    _visit_scores(data, queries, t, collect)
+    (row, column), score = found[:, :filled], found_scores[:filled]
+    crowded = pairs > most_pairs
+    kept = (score >= (best - margin)[row]) & ~crowded[row]
+    return row[kept], column[kept], crowded
+
+
+def sparse_posterior(data: PointSet, x: Tensor, t: Tensor, row: Tensor, column: Tensor) -> Posterior:
+    """Sum over the given pairs, from float64 differences. Rows with no pair hold nothing of use."""
+    points, x = data.points.detach(), x.double()
+    pieces = list(spans(len(row), TILE // 8 // x.shape[1]))
+
+    def per_row(values: Tensor, reduction: str) -> Tensor:
+        return values.new_zeros(len(x)).scatter_reduce_(0, row, values, reduction, include_self=False)
+
+    def neighbours(piece: slice) -> Tensor:
+        return points.index_select(0, column[piece]).double()
+
+    distances = torch.cat([neighbours(p).sub_(x.index_select(0, row[p])).square_().sum(1) for p in pieces])
+    offset = per_row(distances, "amin")
+    exponents = data.log_weights[column] - (distances - offset[row]) * sharpness(t)[row]
+    peak = per_row(exponents, "amax")
+    weights = (exponents - peak[row]).exp_()
+    mass = per_row(weights, "sum")
+    shares, mean = weights / mass[row], torch.zeros_like(x)
+    for piece in pieces:
+        mean.index_add_(0, row[piece], neighbours(piece).mul_(shares[piece, None]))
+    return Posterior(mean, offset, peak + mass.log())
+
+
+def _visit_scores(
+    data: PointSet, queries: Tensor, t: Tensor, visit: Callable[[slice, slice, Tensor, Tensor], None]
+) -> None:
+    """Call ``visit`` with the rows, the points, those points shifted, and their scores, a tile at a time.
+
+    Tiles are padded to whole groups with points that score minus infinity.
+    """
+    count, dimension = data.points.shape
+    size = _GROUP * max(1, min(_KEYS, 2 * TILE // dimension) // _GROUP)
+    for start in range(0, count, size):
+        tile = slice(start, min(count, start + size))
+        padding = -(tile.stop - start) % _GROUP
+        keys = data.shifted(data.points.detach()[tile], queries.dtype)
+        keys = pad(keys, (0, 0, 0, padding)) if padding else keys
+        bias = pad((data.layout.squared_norms[tile] / -2).to(keys.dtype), (0, padding), value=-torch.inf)
+        for rows in spans(len(queries), _QUERIES):
+            # Never named, so that each tile is freed before the next is made and its memory is reused.
+            visit(rows, tile, keys, _weighted(_linear(queries[rows], keys, bias), data, tile, t[rows]))
+
+
+def _weighted(scores: Tensor, data: PointSet, tile: slice, t: Tensor) -> Tensor:
+    if data.weights is not None:
+        log_weights = data.log_weights[tile].to(scores.dtype)
+        scores[:, : len(log_weights)].addcmul_(t[:, None].square().to(scores.dtype), log_weights)
+    return scores
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # torch sends float32 products to MKL, which runs at half of oneDNN's speed on AMD processors.
+    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return linear(x, weight, bias)

@@ -1,0 +1,1 @@
+"""Exact and trained models, behind one interface."""

@@ -1,0 +1,129 @@
+"""The exact model of a Gaussian mixture."""
+
+import math
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from driftline.errors import InputError
+from driftline.models.base import Model
+from driftline.moments import Moments
+from driftline.scales import Scales, spacing
+from driftline.storage import State
+from driftline.tensors import TILE, Points, as_tensor, as_weights, is_tracked, result_dtype, spans
+
+
+class GaussianMixture(Model):
+    r"""Data from :math:`\sum_k \pi_k N(\mu_k, \Sigma_k)`; noise adds :math:`t^2 I` to every covariance.
+
+    Args:
+        means: ``(k, n)``.
+        covariances: ``(k, n, n)``, symmetric and positive semidefinite.
+        weights: ``(k,)``, in any scale; equal by default.
+    """
+
+    def __init__(self, means: Points, covariances: Points, weights: Points | None = None) -> None:
+        self.means = as_tensor(means, "means")
+        if self.means.ndim != 2 or self.means.numel() == 0:
+            raise InputError(f"means has shape {tuple(self.means.shape)}; give (components, dimension)")
+        count, dimension = self.means.shape
+        self.event_shape, self.dtype, self.device = (dimension,), result_dtype(self.means), self.means.device
+        self.covariances = as_tensor(covariances, "covariances").to(self.device)
+        if self.covariances.shape != (count, dimension, dimension):
+            raise InputError(
+                f"covariances has shape {tuple(self.covariances.shape)}; give {(count, dimension, dimension)}"
+            )
+        self.weights = as_weights(torch.ones(count) if weights is None else weights, self.means)
+        self._variances, self._axes = _spectra(self.covariances.detach())
+        self._flat_axes = self._variances <= dimension * 1e-16 * self._variances[:, -1:]
+        self.singular = bool(self._flat_axes.any())
+
+    @property
+    def moments(self) -> Moments:
+        return Moments(self._shares() @ self.means.double(), *self._spread)
+
+    @cached_property
+    def _spread(self) -> tuple[Tensor, Tensor, Tensor]:
+        shares, means = self._shares().detach(), self.means.detach().double()
+        offsets = means - shares @ means
+        within = torch.einsum("k,kij->ij", shares, self.covariances.detach().double())
+        total = Moments.of_covariance(shares @ means, within + (offsets.T * shares) @ offsets)
+        return total.axes, total.variances, total.remainder
+
+    @cached_property
+    def scales(self) -> Scales:
+        means, moments = self.means.detach().double(), self.moments
+        sizes = self._variances[~self._flat_axes].sqrt().tolist()
+        if self.singular:
+            sizes.append(spacing(means) / 4 or math.inf)
+        radius = float((means - moments.mean.detach()).norm(dim=1).max() + self._variances.max().sqrt())
+        return Scales.of(fine=min(sizes), coarse=moments.widest, radius=radius)
+
+    def _denoise(self, x: Tensor, t: Tensor) -> Tensor:
+        if self.singular:
+            # The limit at t = 0, a projection onto the nearest component, is reached long before this.
+            t = t.clamp(min=1e-9 * self.scales.fine)
+        return x + t[:, None].square() * self._density_and_score(x, t)[1]
+
+    def _drift(self, x: Tensor, t: Tensor) -> Tensor:
+        return super()._drift(x, t) if self.singular else -t[:, None] * self._score(x, t)
+
+    def _score(self, x: Tensor, t: Tensor) -> Tensor:
+        if self.singular:
+            self._require_noise(t, "score")
+        return self._density_and_score(x, t)[1]
+
+    def _log_density(self, x: Tensor, t: Tensor) -> Tensor:
+        if self.singular:
+            self._require_noise(t, "density")
+        return self._density_and_score(x, t)[0]
+
+    def _shares(self) -> Tensor:
+        return self.weights / self.weights.sum()
+
+    def _density_and_score(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        densities, scores = [], []
+        for rows in spans(len(x), TILE // 4 // self.means.numel()):
+            offsets = x[rows].double() - self.means.double()[:, None]
+            solved, log_determinants = self._solve(offsets, t[rows].square())
+            log_joint = self._shares().log()[:, None] - ((offsets * solved).sum(2) + log_determinants) / 2
+            densities.append(log_joint.logsumexp(0) - x.shape[1] / 2 * math.log(2 * math.pi))
+            scores.append(-(log_joint.softmax(0)[..., None] * solved).sum(0))
+        return torch.cat(densities), torch.cat(scores)
+
+    def _solve(self, offsets: Tensor, noise_variance: Tensor) -> tuple[Tensor, Tensor]:
+        """``(Σ + t²I)⁻¹`` times ``(k, batch, n)`` offsets, and that matrix's log determinant."""
+        if is_tracked(self.covariances):
+            # Eigenvectors have no derivative where eigenvalues repeat, as in any round component.
+            identity = torch.eye(offsets.shape[2], dtype=offsets.dtype, device=offsets.device)
+            total = self.covariances.double()[:, None] + noise_variance[:, None, None] * identity
+            return torch.linalg.solve(total, offsets[..., None])[..., 0], total.logdet()
+        variances = self._variances[:, None] + noise_variance[:, None]
+        return (offsets @ self._axes / variances) @ self._axes.mT, variances.log().sum(2)
+
+    def _state(self) -> State:
+        tensors = {"means": self.means, "covariances": self.covariances, "weights": self.weights}
+        return State({"kind": "mixture"}, tensors)
+
+    @classmethod
+    def _from_state(cls, state: State) -> Self:
+        return cls(**state.tensors)
+
+
+def _spectra(covariances: Tensor) -> tuple[Tensor, Tensor]:
+    """Rising eigenvalues and their axes, in float64, of matrices that must be covariances."""
+    # Float64 matrices are often float32 ones converted, so allow that much rounding.
+    rounding = covariances.shape[1] * max(torch.finfo(result_dtype(covariances)).eps, 1e-6)
+    covariances = covariances.double()
+    slack = rounding * covariances.abs().amax((1, 2))
+    variances, axes = torch.linalg.eigh((covariances + covariances.mT) / 2)
+    faults = {
+        "symmetric": (covariances - covariances.mT).abs().amax((1, 2)) > slack,
+        "positive semidefinite": variances[:, 0] < -slack,
+    }
+    for quality, failed in faults.items():
+        if failed.any():
+            raise InputError(f"covariances[{int(failed.nonzero()[0])}] is not {quality}; give covariance matrices")
+    return variances.clamp(min=0), axes

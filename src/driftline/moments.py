@@ -1,0 +1,93 @@
+"""The mean and covariance of a distribution, which give the flow its start."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from driftline.tensors import TILE, flat, per_sample, spans
+
+# Past this dimension a full covariance costs more than sampling does, so only leading axes are kept.
+_FULL_DIMENSION = 1024
+_LEADING_AXES = 128
+
+
+@dataclass(frozen=True)
+class Moments:
+    """A mean, and a covariance by its principal axes. Flat, and in float64.
+
+    Attributes:
+        mean: ``(n,)``.
+        axes: ``(n, k)``, orthonormal columns.
+        variances: ``(k,)``, along the axes.
+        remainder: ``()``, the mean variance of the other ``n - k`` directions.
+    """
+
+    mean: Tensor
+    axes: Tensor
+    variances: Tensor
+    remainder: Tensor
+
+    @classmethod
+    def of_covariance(cls, mean: Tensor, covariance: Tensor) -> Self:
+        variances, axes = torch.linalg.eigh(covariance.detach())
+        return cls(mean, axes, variances.clamp(min=0), variances.new_zeros(()))
+
+    @classmethod
+    @torch.no_grad()
+    def of_points(cls, points: Tensor, weights: Tensor | None = None) -> Self:
+        """Moments of ``(count, n)`` points with normalised weights, read a tile at a time."""
+        count, dimension = points.shape
+        mean = weighted_mean(points, weights)
+
+        def deviations() -> Iterator[Tensor]:
+            for rows in spans(count, TILE // dimension):
+                share = 1 / count if weights is None else weights[rows, None]
+                yield (points[rows].double() - mean) * share**0.5
+
+        def total(term: Callable[[Tensor], Tensor]) -> Tensor:
+            return sum(map(term, deviations()), mean.new_zeros(()))
+
+        if dimension <= _FULL_DIMENSION:
+            return cls.of_covariance(mean, total(lambda tile: tile.T @ tile))
+
+        # Two rounds of subspace iteration from a fixed start.
+        generator = torch.Generator().manual_seed(0)
+        image = torch.randn(dimension, _LEADING_AXES, generator=generator).to(mean)
+        for _ in range(2):
+            basis = torch.linalg.qr(image).Q
+            image = total(lambda tile: tile.T @ (tile @ basis))  # noqa: B023
+        within = cls.of_covariance(mean, basis.T @ image)
+        left_over = total(lambda tile: tile.square().sum()) - within.variances.sum()
+        remainder = left_over.clamp(min=0) / (dimension - _LEADING_AXES)
+        return cls(mean, basis @ within.axes, within.variances, remainder)
+
+    @property
+    def widest(self) -> float:
+        """The largest standard deviation in any direction."""
+        return float(self.variances.max().sqrt())
+
+    def scale(self, x: Tensor, gains: Tensor, other_gain: Tensor) -> Tensor:
+        """Multiply flat rows by ``gains`` along the axes, and by ``other_gain`` in other directions."""
+        axes = self.axes.to(x.dtype)
+        return torch.addmm(x * other_gain, (x @ axes) * (gains - other_gain), axes.T)
+
+    def prior(self, latent: Tensor, t: float) -> Tensor:
+        """Map standard noise to points with the mean and covariance of data plus noise at time ``t``."""
+        other = per_sample((self.remainder + t**2).sqrt(), flat(latent))
+        spread = self.scale(flat(latent), (self.variances + t**2).sqrt(), other)
+        return (self.mean + spread).reshape(latent.shape)
+
+    def to(self, device: torch.device | str) -> Self:
+        return type(self)(**{name: tensor.to(device) for name, tensor in vars(self).items()})
+
+
+def weighted_mean(points: Tensor, weights: Tensor | None) -> Tensor:
+    """The float64 mean of ``(count, n)`` points, without converting them all at once."""
+    total = points.new_zeros(points.shape[1], dtype=torch.float64)
+    for rows in spans(len(points), TILE // points.shape[1]):
+        tile = points[rows].double()
+        total = total + (tile.sum(0) / len(points) if weights is None else weights[rows] @ tile)
+    return total

@@ -1,0 +1,1 @@
+"""Networks, and the conventions in which they predict."""

@@ -1,0 +1,89 @@
+"""The network for tables and flat arrays."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+
+from driftline.moments import Moments
+from driftline.tensors import flat
+
+_TIME_FREQUENCIES = 8
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """An MLP's size. Its Fourier features have ``waves`` frequencies, from 1 to ``top_frequency``."""
+
+    width: int
+    depth: int
+    waves: int
+    top_frequency: float
+
+
+class MLP(nn.Module):
+    """Predicts the standard noise in ``x`` as the best Gaussian's answer plus a learnt correction.
+
+    Along each principal axis, input and output are scaled to unit variance at every noise level. Untrained,
+    it is the Gaussian with the data's moments, and exact linear relations between columns always hold.
+    """
+
+    mean: Tensor
+    axes: Tensor
+    variances: Tensor
+    remainder: Tensor
+    frequencies: Tensor
+    wave_vectors: Tensor
+    time_frequencies: Tensor
+
+    def __init__(self, architecture: Architecture, moments: Moments, seed: int = 0) -> None:
+        super().__init__()
+        self.architecture = architecture
+        generator = torch.Generator().manual_seed(seed)
+        dimension, rank = moments.axes.shape
+        for name, tensor in vars(moments).items():
+            self.register_buffer(name, tensor.float(), persistent=False)
+
+        frequencies = torch.logspace(0, math.log10(architecture.top_frequency), architecture.waves)
+        directions = torch.randn(dimension, architecture.waves, generator=generator)
+        self.register_buffer("frequencies", frequencies)
+        self.register_buffer("wave_vectors", directions / directions.norm(dim=0) * frequencies)
+        self.register_buffer("time_frequencies", torch.arange(1, _TIME_FREQUENCIES + 1) / 4)
+
+        inputs = rank + 2 * architecture.waves + 2 * _TIME_FREQUENCIES
+        sizes = [inputs, *[architecture.width] * architecture.depth]
+        hidden = [torch.randn(out, fan, generator=generator) / (3 * fan) ** 0.5 for fan, out in pairwise(sizes)]
+        self.weights = nn.ParameterList([*hidden, torch.zeros(rank, architecture.width)])
+        self.biases = nn.ParameterList([torch.zeros(len(weight)) for weight in self.weights])
+        self.float()
+
+    def forward(self, x: Tensor, level: Tensor) -> Tensor:
+        """The noise in points ``(batch, *event)`` at levels ``(batch,)``, computed in the points' dtype."""
+        axes, variances, level = self.axes.to(x.dtype), self.variances.to(x.dtype), level[:, None]
+        centred = flat(x) - self.mean
+        along = centred @ axes
+        inverse_spread = (variances + level.square()).rsqrt()
+        white = along * inverse_spread
+
+        hidden = torch.cat([white, *self._waves(centred, level)], dim=1)
+        *layers, last = ((w.to(x.dtype), b.to(x.dtype)) for w, b in zip(self.weights, self.biases, strict=True))
+        for layer in layers:
+            hidden = silu(linear(hidden, *layer))
+        # Far above the data's spread the Gaussian's answer is right, and training seldom goes there.
+        fade = (1 + level.square() / (4 * variances.max() + 1)).rsqrt()
+        correction = linear(hidden, *last) * (variances.sqrt() * fade)
+
+        noise = ((level * white + correction) * inverse_spread) @ axes.T
+        if along.shape != centred.shape:
+            noise = noise + (centred - along @ axes.T) * level / (self.remainder + level.square())
+        return noise.reshape(x.shape)
+
+    def _waves(self, x: Tensor, level: Tensor) -> list[Tensor]:
+        """Fourier features of the point, each silenced once the noise has scrambled it, and of the level."""
+        phase, time_phase = x @ self.wave_vectors.to(x.dtype), level.log() * self.time_frequencies
+        # The floor keeps out subnormal numbers, which are slow.
+        damping = (level.square() * (self.frequencies.square() / -8)).clamp(min=-16).exp()
+        return [phase.sin() * damping, phase.cos() * damping, time_phase.sin(), time_phase.cos()]

@@ -1,0 +1,36 @@
+"""A network's own convention, converted once to ``D(x, t) = c_skip · x + c_out · F(c_in · x, t_net)``."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Coefficients(NamedTuple):
+    c_in: Tensor
+    c_skip: Tensor
+    c_out: Tensor
+    t_net: Tensor
+
+
+class Parameterisation(ABC):
+    @abstractmethod
+    def coefficients(self, t: Tensor) -> Coefficients:
+        """The coefficients at float64 times ``(batch,)``, each of that shape."""
+
+
+@dataclass(frozen=True)
+class SmoothedNoise(Parameterisation):
+    """The network predicts the standard noise at level ``√(t² + smoothing²)``.
+
+    So the model is exactly that of the data blurred by ``smoothing``: it has a density and a finite drift
+    at ``t = 0``, and never asks the network about a level that it was not trained on.
+    """
+
+    smoothing: float
+
+    def coefficients(self, t: Tensor) -> Coefficients:
+        level = (t.square() + self.smoothing**2).sqrt()
+        return Coefficients(torch.ones_like(t), torch.ones_like(t), -t.square() / level, level)

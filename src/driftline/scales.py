@@ -1,0 +1,51 @@
+"""The noise levels between which a distribution's structure lies."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from driftline.tensors import TILE, fixed_subset, spans
+
+_PROBES = 64
+_MOST_NUMBERS_SEARCHED = 1 << 23
+
+
+@dataclass(frozen=True)
+class Scales:
+    """What grids, solvers and the prior take from a model in place of constants.
+
+    Attributes:
+        fine: The size of the smallest structure; below it the flow is nearly straight.
+        coarse: The data's largest standard deviation; above it the flow is nearly linear.
+        t_max: Where sampling starts.
+    """
+
+    fine: float
+    coarse: float
+    t_max: float
+
+    @classmethod
+    def of(cls, *, fine: float, coarse: float, radius: float = 0.0) -> Self:
+        """Scales of data that lies within ``radius`` of its mean. A single point gets unit scales."""
+        coarse = coarse or 1.0
+        # The prior's error falls as (coarse / t_max)³, provided that the noise covers rare, far points too.
+        return cls(min(fine or coarse, coarse), coarse, max(40 * coarse, 4 * radius))
+
+
+@torch.no_grad()
+def spacing(points: Tensor) -> float:
+    """The median distance from one of ``(count, n)`` points to the nearest different one, or 0.
+
+    It is estimated from a few points, and from a fixed subset of large data.
+    """
+    count, dimension = points.shape
+    searched = fixed_subset(count, max(_PROBES, _MOST_NUMBERS_SEARCHED // max(dimension, 32))).to(points.device)
+    probes = points[searched[:_PROBES]].double()
+    nearest = probes.new_full((len(probes),), torch.inf)
+    for rows in spans(len(searched), TILE // max(dimension, _PROBES)):
+        others = points[searched[rows]].double()
+        distances = torch.cdist(probes, others, compute_mode="donot_use_mm_for_euclid_dist")
+        nearest = nearest.minimum(distances.masked_fill_(distances == 0, torch.inf).amin(1))
+    return float(nearest.median().nan_to_num(posinf=0.0))

@@ -1,0 +1,20 @@
+"""Integration of ``dx/dt = v(x, t)``: step rules, grids, step-size control and the one loop."""
+
+from driftline.solvers.catalog import SOLVERS
+from driftline.solvers.grids import GRIDS, Adapted, Grid, Karras, Linear, LogUniform
+from driftline.solvers.multistep import Multistep
+from driftline.solvers.rule import Solver
+from driftline.solvers.runge_kutta import Tableau
+
+__all__ = [
+    "GRIDS",
+    "SOLVERS",
+    "Adapted",
+    "Grid",
+    "Karras",
+    "Linear",
+    "LogUniform",
+    "Multistep",
+    "Solver",
+    "Tableau",
+]

@@ -1,0 +1,31 @@
+"""The solvers by name, and the default."""
+
+from driftline.errors import InputError
+from driftline.solvers.multistep import Multistep
+from driftline.solvers.rule import Solver
+from driftline.solvers.runge_kutta import DOPRI5, EULER, HEUN, RK4
+
+SOLVERS: dict[str, Solver] = {
+    "euler": EULER,
+    "ddim": EULER,
+    "heun": HEUN,
+    "rk4": RK4,
+    "multistep2": Multistep(2),
+    "multistep3": Multistep(3),
+    "multistep4": Multistep(4),
+    "predictor-corrector": Multistep(4, corrected=True),
+    "adaptive": DOPRI5,
+}
+
+
+def named_solver(solver: str | Solver) -> Solver:
+    if isinstance(solver, Solver):
+        return solver
+    if not isinstance(solver, str) or solver not in SOLVERS:
+        raise InputError(f'solver "{solver}" is unknown; choose {", ".join(SOLVERS)}')
+    return SOLVERS[solver]
+
+
+def default_solver(calls: int) -> Solver:
+    """The rule that measures best at this budget: a high order pays only once the steps are short."""
+    return Multistep(2 if calls < 9 else 3 if calls < 14 else 4, corrected=True)

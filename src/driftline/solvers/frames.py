@@ -1,0 +1,62 @@
+"""The coordinates in which a solver takes its steps."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from driftline.tensors import per_sample
+
+
+class Frame:
+    """Points and times as they are."""
+
+    def clock(self, t: Tensor) -> Tensor:
+        return t
+
+    def time(self, clock: Tensor) -> Tensor:
+        return clock
+
+    def unit(self, t: Tensor) -> Tensor:
+        """The length, among the points, of one unit of the state."""
+        return torch.ones_like(t)
+
+    def state(self, x: Tensor, t: Tensor) -> Tensor:
+        return x
+
+    def point(self, y: Tensor, t: Tensor) -> Tensor:
+        return y
+
+    def slope(self, drift: Tensor, y: Tensor, t: Tensor) -> Tensor:
+        return drift
+
+
+@dataclass(frozen=True)
+class GaussianFrame(Frame):
+    r"""The state :math:`y = (x - \mu) / \sqrt{s^2 + t^2}` against the clock :math:`\theta = \arctan(t / s)`.
+
+    The flow of :math:`N(\mu, s^2 I)` leaves :math:`y` constant, so the linear part of any flow is integrated
+    exactly and a solver errs only on the rest. Both :math:`t = 0` and :math:`t = \infty` are regular points.
+    """
+
+    mean: Tensor
+    deviation: float
+
+    def clock(self, t: Tensor) -> Tensor:
+        return (t / self.deviation).atan()
+
+    def time(self, clock: Tensor) -> Tensor:
+        return self.deviation * clock.tan()
+
+    def unit(self, t: Tensor) -> Tensor:
+        return (t.square() + self.deviation**2).sqrt()
+
+    def state(self, x: Tensor, t: Tensor) -> Tensor:
+        return (x - self.mean) / per_sample(self.unit(t), x)
+
+    def point(self, y: Tensor, t: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, y, per_sample(self.unit(t), y))
+
+    def slope(self, drift: Tensor, y: Tensor, t: Tensor) -> Tensor:
+        scaled = drift * per_sample(self.unit(t) / self.deviation, y)
+        return torch.addcmul(scaled, y, per_sample(t / self.deviation, y), value=-1)

@@ -1,0 +1,129 @@
+"""Grids: where the steps go."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from driftline.errors import InputError, positive_number
+from driftline.scales import Scales
+from driftline.tensors import as_tensor
+
+
+class Grid(ABC):
+    """Times that are evenly spaced after a monotone warp."""
+
+    @abstractmethod
+    def warp(self, t: Tensor, scales: Scales) -> Tensor: ...
+
+    @abstractmethod
+    def unwarp(self, u: Tensor, scales: Scales) -> Tensor: ...
+
+    def lowest(self, steps: int, scales: Scales) -> float:
+        """The time from which one step goes to 0, for a warp that crowds or diverges there."""
+        return 0.0
+
+    def times(self, start: Tensor, end: Tensor, steps: int, scales: Scales) -> Tensor:
+        """``(steps + 1, *start.shape)`` times from exactly ``start`` to exactly ``end``."""
+        if steps == 0:
+            return start[None]
+        lowest = (start.maximum(end) / 2).clamp(max=self.lowest(steps, scales))
+        leaves_zero, reaches_zero = ((lowest > 0) & (t == 0) for t in (start, end))
+        first = self.warp(lowest.where(leaves_zero, start), scales)
+        last = self.warp(lowest.where(reaches_zero, end), scales)
+        index = torch.arange(1, steps).to(start).reshape(-1, *[1] * start.ndim) - leaves_zero.double()
+        fraction = index / (steps - (leaves_zero | reaches_zero).double()).clamp(min=1)
+        inner = self.unwarp(first.lerp(last, fraction), scales).where(start != end, start)
+        return torch.cat([start[None], inner, end[None]])
+
+
+@dataclass(frozen=True)
+class Adapted(Grid):
+    """Nearly log-uniform between the model's fine and coarse scales, and sparse beyond them.
+
+    It is uniform in ``t`` near 0 and in ``1 / t`` at large ``t``, where the flow is smooth in those.
+    """
+
+    # A power, in place of a logarithm, leans towards large times, where errors are larger.
+    _POWER = 0.25
+
+    def warp(self, t: Tensor, scales: Scales) -> Tensor:
+        return ((t + scales.fine) / (t + scales.fine + scales.coarse)) ** self._POWER
+
+    def unwarp(self, u: Tensor, scales: Scales) -> Tensor:
+        ratio = u ** (1 / self._POWER)
+        return scales.coarse * ratio / (1 - ratio) - scales.fine
+
+
+@dataclass(frozen=True)
+class Linear(Grid):
+    """Uniform in ``t``."""
+
+    def warp(self, t: Tensor, scales: Scales) -> Tensor:
+        return t
+
+    def unwarp(self, u: Tensor, scales: Scales) -> Tensor:
+        return u
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogUniform(Grid):
+    """Uniform in ``log t``.
+
+    Attributes:
+        t_min: The last time before 0. By default it falls with the step count, so the error keeps falling.
+    """
+
+    t_min: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                positive_number(value, name)
+
+    def lowest(self, steps: int, scales: Scales) -> float:
+        return self.t_min or scales.fine / steps
+
+    def warp(self, t: Tensor, scales: Scales) -> Tensor:
+        return t.log()
+
+    def unwarp(self, u: Tensor, scales: Scales) -> Tensor:
+        return u.exp()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Karras(LogUniform):
+    """Uniform in ``t^(1/rho)`` (Karras et al. 2022, arXiv 2206.00364)."""
+
+    rho: float = 7.0
+
+    def warp(self, t: Tensor, scales: Scales) -> Tensor:
+        return t ** (1 / self.rho)
+
+    def unwarp(self, u: Tensor, scales: Scales) -> Tensor:
+        return u**self.rho
+
+
+GRIDS: dict[str, Grid] = {
+    "adapted": Adapted(),
+    "karras": Karras(),
+    "log-uniform": LogUniform(),
+    "linear": Linear(),
+}
+
+
+def named_grid(name: str) -> Grid:
+    if name not in GRIDS:
+        raise InputError(f'grid "{name}" is unknown; choose {", ".join(GRIDS)}, or give a list of times')
+    return GRIDS[name]
+
+
+def own_times(grid: object) -> Tensor:
+    """A user's list of times, checked."""
+    times = as_tensor(grid, "grid").double()
+    if times.ndim != 1 or len(times) < 2 or (times < 0).any():
+        raise InputError("grid must list two or more times, none of them negative")
+    if not ((times.diff() > 0).all() or (times.diff() < 0).all()):
+        raise InputError("grid repeats a time or turns back; give strictly rising or strictly falling times")
+    return times

@@ -1,0 +1,58 @@
+"""What a step rule is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from driftline.tensors import per_sample
+
+# The slope at a float64 state ``(batch, *event)`` and a time, which is ``()`` or ``(batch,)``.
+Field: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+
+
+class Step(NamedTuple):
+    """The outcome of a step.
+
+    Attributes:
+        state: The new state.
+        memory: What the rule wants back at its next step.
+        error: An estimate of the step's error, shaped like the state, if the rule has one.
+    """
+
+    state: Tensor
+    memory: Any = None
+    error: Tensor | None = None
+
+
+class Solver(ABC):
+    """A step rule. It holds no history, so one solver can serve many runs and threads at once.
+
+    Attributes:
+        order: The power of the step size at which the global error falls.
+        exponential: Whether it steps in the frame where the flow of Gaussian data stands still.
+    """
+
+    order: int
+    exponential: bool
+
+    @abstractmethod
+    def steps_within(self, calls: int) -> int:
+        """The most steps that this many model calls pay for."""
+
+    @abstractmethod
+    def step(self, field: Field, y: Tensor, t: Tensor, t_next: Tensor, memory: Any) -> Step:
+        """Advance ``y`` from ``t`` to ``t_next``. At the first step, ``memory`` is ``None``."""
+
+    @property
+    def estimates_error(self) -> bool:
+        return False
+
+
+def combine(y: Tensor, weights: Iterable[Tensor], slopes: Iterable[Tensor]) -> Tensor:
+    """``y`` plus a weighted sum of slopes; each weight is ``()`` or ``(batch,)``."""
+    for weight, slope in zip(weights, slopes, strict=True):
+        y = torch.addcmul(y, slope, per_sample(weight, y))
+    return y

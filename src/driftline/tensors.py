@@ -1,0 +1,136 @@
+"""Shapes, dtypes and checks that every layer shares."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from driftline.errors import InputError
+
+Points: TypeAlias = Tensor | npt.ArrayLike
+Time: TypeAlias = float | Tensor | npt.NDArray[Any]
+
+# Numbers in one working array: enough to hide Python's overhead, few enough to stay in cache.
+TILE = 1 << 20
+
+
+def as_tensor(values: object, name: str) -> Tensor:
+    """``values`` as a tensor of finite real numbers, sharing its memory where torch can."""
+    tensor = values if isinstance(values, Tensor) else _from_array(values, name)
+    if tensor.is_complex():
+        raise InputError(f"{name} is complex; give real and imaginary parts as separate coordinates")
+    plain = untracked(tensor)
+    # The extremes reveal NaN and infinity without a mask as large as the data.
+    if plain.is_floating_point() and plain.numel() and not all(map(math.isfinite, plain.aminmax())):
+        index = (~plain.isfinite()).nonzero()[0].tolist()
+        place = f" at index {index}" if index else ""
+        fault = "NaN" if plain[tuple(index)].isnan() else "infinity"
+        raise InputError(f"{name} holds {fault}{place}; remove or replace it")
+    return tensor
+
+
+def _from_array(values: object, name: str) -> Tensor:
+    try:
+        array = np.asarray(values)
+        array = np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
+        with warnings.catch_warnings():
+            # Nothing here writes to its input, so a read-only array is safe.
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return torch.from_numpy(array)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is not a rectangular array of numbers; give a tensor or an array") from error
+
+
+def as_rows(values: object, name: str) -> Tensor:
+    """A data set: at least one row of at least one number."""
+    rows = as_tensor(values, name)
+    if rows.ndim == 0 or rows.numel() == 0:
+        raise InputError(f"{name} has shape {tuple(rows.shape)}; give (rows, *event) with at least one row")
+    return rows
+
+
+def as_time(t: object, name: str, x: Tensor) -> Tensor:
+    """A noise level for the points ``x``, in float64: ``()`` if they share it, else ``(batch,)``."""
+    time = as_tensor(t, name).to(x.device, torch.float64)
+    if time.shape not in ((), (len(x),)):
+        raise InputError(f"{name} has shape {tuple(time.shape)}; give a number or one per row, ({len(x)},)")
+    if (untracked(time) < 0).any():
+        raise InputError(f"{name} is negative; a time is a noise level, so give 0 or more")
+    return time
+
+
+def as_weights(weights: object, owners: Tensor) -> Tensor:
+    """One float64 weight for each row of ``owners``, not yet normalised."""
+    values = as_tensor(weights, "weights").to(owners.device, torch.float64)
+    if values.shape != (len(owners),):
+        raise InputError(f"weights has shape {tuple(values.shape)}; give one each, ({len(owners)},)")
+    if (untracked(values) < 0).any():
+        raise InputError("weights holds a negative value; give weights of 0 or more")
+    if not (untracked(values) > 0).any():
+        raise InputError("weights are all zero; at least one must be positive")
+    return values
+
+
+def result_dtype(tensor: Tensor) -> torch.dtype:
+    """The tensor's own dtype; for integers, a float wide enough to hold them."""
+    if tensor.is_floating_point():
+        return tensor.dtype
+    return torch.float32 if tensor.element_size() <= 2 else torch.float64
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype to compute in, which is never half precision."""
+    return torch.promote_types(result_dtype(tensor), torch.float32)
+
+
+def flat(x: Tensor) -> Tensor:
+    """``(batch, *event)`` as ``(batch, dimension)``."""
+    return x.reshape(len(x), math.prod(x.shape[1:]))
+
+
+def per_sample(values: Tensor, x: Tensor) -> Tensor:
+    """``()`` or ``(batch,)`` values, shaped to multiply the rows of ``x``."""
+    return values.reshape(-1, *[1] * (x.ndim - 1)).to(x.dtype)
+
+
+def spans(count: int, most: int) -> Iterator[slice]:
+    """Slices of nearly equal length, each at most ``most`` (or 1), that cover ``range(count)``."""
+    pieces = max(1, -(-count // max(1, most)))
+    for piece in range(pieces):
+        yield slice(piece * count // pieces, (piece + 1) * count // pieces)
+
+
+def row_groups(rows: Tensor) -> Tensor:
+    """For float ``(count, n)`` rows, numbers from 0 that are equal where rows are, by a 64-bit hash."""
+    bits = rows.contiguous().view(torch.int32)
+    mixers = torch.randint(-(2**62), 2**62, bits.shape[1:], generator=torch.Generator().manual_seed(0)).to(rows.device)
+    hashes = bits.new_empty(len(bits), dtype=torch.int64)
+    for piece in spans(len(bits), TILE // len(mixers)):
+        hashes[piece] = (bits[piece] * mixers).sum(1)
+    return hashes.unique(return_inverse=True)[1]
+
+
+def fixed_subset(count: int, most: int) -> Tensor:
+    """Up to ``most`` shuffled indices below ``count``, the same every time."""
+    return torch.from_numpy(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+
+
+def untracked(tensor: Tensor) -> Tensor:
+    """The values beneath autograd and ``torch.func``, to inspect and not to compute results from."""
+    return torch.func.debug_unwrap(tensor.detach())
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether reverse mode, forward mode or a ``torch.func`` transform is following this tensor."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed(tensor)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether forward mode or a ``torch.func`` transform is following this tensor."""
+    return torch.func.debug_unwrap(tensor) is not tensor or forward_ad.unpack_dual(tensor).tangent is not None

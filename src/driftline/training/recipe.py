@@ -1,0 +1,49 @@
+"""The choices of a fit, derived from the data."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from driftline.moments import Moments
+from driftline.nets.mlp import Architecture
+from driftline.scales import Scales, spacing
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Every setting of a fit. ``smoothing`` is the lowest noise level that the network learns."""
+
+    scales: Scales
+    smoothing: float
+    architecture: Architecture
+    batch_size: int
+    learning_rate: float
+
+    @classmethod
+    def of(cls, points: Tensor, moments: Moments) -> Self:
+        """The recipe for standardised ``(count, n)`` points."""
+        dimension, gap = points.shape[1], spacing(points) or 1.0
+        # Nothing finer than the gaps between rows can be learnt, but in many dimensions those gaps are wide
+        # while single columns still have sharp features.
+        fine = min(max(gap / 2, 1e-4), 0.05)
+        scales = Scales.of(fine=fine, coarse=moments.widest, radius=float(points.norm(dim=1).max()))
+        top_frequency = min(0.5 / gap, 300.0)
+        waves = min(64, round(14 * math.log(top_frequency))) if top_frequency > 2 else 0
+        width = 128 if dimension <= 16 else 256 if dimension <= 128 else 512
+        architecture = Architecture(width, 3, waves, max(top_frequency, 1.0))
+        return cls(
+            scales,
+            min(fine / 4, 2e-3),
+            architecture,
+            1024 if dimension <= 16 else 512,
+            min(0.01, 2.56 / width),
+        )
+
+    def levels(self, normal: Tensor) -> Tensor:
+        """Noise levels from standard normal draws: log-normal, with 95% between the fine and coarse scales."""
+        low, high = math.log(self.scales.fine), math.log(2 * self.scales.coarse)
+        levels = torch.exp((low + high) / 2 + normal * (high - low) / 4)
+        return (levels.square() + self.smoothing**2).sqrt()
