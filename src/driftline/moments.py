@@ -33,7 +33,8 @@ class Moments:
     @classmethod
     def of_covariance(cls, mean: Tensor, covariance: Tensor) -> Self:
         variances, axes = torch.linalg.eigh(covariance.detach())
-        return cls(mean, axes, variances.clamp(min=0), variances.new_zeros(()))
+        # Laid out as a loaded copy is, so that both round alike.
+        return cls(mean, axes.contiguous(), variances.clamp(min=0), variances.new_zeros(()))
 
     @classmethod
     @torch.no_grad()

@@ -41,7 +41,7 @@ def check_can_save(folder: Path) -> None:
     if not folder.exists():
         check_can_write_in(folder.resolve().parent, folder)
         return
-    if not folder.is_dir() or not (_is_blank(folder) or any(map(_is_tensor_file, folder.iterdir()))):
+    if not folder.is_dir() or not (_is_blank(folder) or _holds_model(folder)):
         raise InputError(f'cannot save to "{folder}": it exists and is not a model; choose another name')
     check_can_write_in(folder, folder)
 
@@ -94,7 +94,9 @@ def read(folder: Path) -> State:
     if _checksum(config, payload) != checksum:
         raise damaged(folder, "its files were cut short or changed after it was saved")
     try:
-        return State(config["model"], safetensors.torch.load(payload))
+        # Copied to torch's own alignment, on which the last bit of a matrix product can depend.
+        tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load(payload).items()}
+        return State(config["model"], tensors)
     except (KeyError, safetensors.SafetensorError) as error:
         raise damaged(folder, "its contents cannot be read") from error
 
@@ -115,6 +117,13 @@ def _tensor_file(checksum: str) -> str:
 
 def _is_tensor_file(path: Path) -> bool:
     return _TENSOR_FILE.fullmatch(path.name) is not None
+
+
+def _holds_model(folder: Path) -> bool:
+    """Either file is enough, so that a damaged model can be fitted again in its place."""
+    config = folder / _CONFIG
+    ours = config.is_file() and b'"library": "driftline"' in config.read_bytes()
+    return ours or any(map(_is_tensor_file, folder.iterdir()))
 
 
 def _is_blank(folder: Path) -> bool:

@@ -25,14 +25,19 @@ def as_tensor(values: object, name: str) -> Tensor:
     tensor = values if isinstance(values, Tensor) else _from_array(values, name)
     if tensor.is_complex():
         raise InputError(f"{name} is complex; give real and imaginary parts as separate coordinates")
-    plain = untracked(tensor)
-    # The extremes reveal NaN and infinity without a mask as large as the data.
-    if plain.is_floating_point() and plain.numel() and not all(map(math.isfinite, plain.aminmax())):
+    if not is_finite(tensor):
+        plain = untracked(tensor)
         index = (~plain.isfinite()).nonzero()[0].tolist()
         place = f" at index {index}" if index else ""
         fault = "NaN" if plain[tuple(index)].isnan() else "infinity"
         raise InputError(f"{name} holds {fault}{place}; remove or replace it")
     return tensor
+
+
+def is_finite(tensor: Tensor) -> bool:
+    # The extremes reveal NaN and infinity without a mask as large as the data.
+    plain = untracked(tensor)
+    return not (plain.is_floating_point() and plain.numel()) or all(map(math.isfinite, plain.aminmax()))
 
 
 def _from_array(values: object, name: str) -> Tensor:

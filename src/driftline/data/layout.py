@@ -45,7 +45,7 @@ def find_layout(path: Path, wanted: list[str] | None) -> Layout:
     has_columns = any(any(cells[1:]) for _, cells in rows)
     titles = next(index for index, (_, cells) in enumerate(rows) if any(cells[1:]) or not has_columns)
     (line, first), below = rows[titles], [cells for _, cells in rows[titles + 1 :]]
-    if _is_header(first, wanted):
+    if _is_header(first, below, wanted):
         # numpy.savetxt writes its header as a comment.
         names = [first[0].removeprefix("# "), *first[1:]]
         return Layout(separator, [name[1:] if guarded(name[1:]) == name else name for name in names], line)
@@ -76,8 +76,10 @@ def _agreeing_rows(rows: list[tuple[int, list[str]]]) -> int:
     return count if width > 1 else 0
 
 
-def _is_header(cells: list[str], wanted: list[str] | None) -> bool:
-    numbered_by_pandas = [cell for cell in cells if cell] == [str(index) for index in range(sum(map(bool, cells)))]
+def _is_header(cells: list[str], below: list[list[str]], wanted: list[str] | None) -> bool:
+    filled = [cell for cell in cells if cell]
+    counts_up = filled == [str(index) for index in range(len(filled))]
+    numbered_by_pandas = counts_up and (len(filled) > 3 or any("." in cell for row in below for cell in row))
     named_by_user = wanted is not None and set(wanted) <= set(cells)
     return numbered_by_pandas or named_by_user or not all(map(_could_be_data, cells))
 

@@ -106,7 +106,7 @@ def _read_cells(path: Path, layout: Layout) -> tuple[list[pa.ChunkedArray], npt.
     except pa.ArrowInvalid as error:
         if uneven:
             raise InputError(
-                f'"{path}", row {uneven[-1].number}: it has {uneven[-1].actual_columns} cells and the first row has '
+                f'"{path}", row {uneven[-1].number}: it has {uneven[-1].actual_columns} cell(s) and the first row has '
                 f"{len(keys)}; correct or remove it"
             ) from error
         if "Empty CSV file" in str(error) or "Could not skip" in str(error):

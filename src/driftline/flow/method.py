@@ -16,7 +16,7 @@ from driftline.solvers.grids import Grid, named_grid, own_times
 from driftline.solvers.loop import Tolerance, integrate
 from driftline.solvers.rule import Solver
 from driftline.solvers.runge_kutta import DOPRI5, EULER
-from driftline.tensors import per_sample
+from driftline.tensors import is_finite, per_sample
 
 GridLike: TypeAlias = str | Grid | Sequence[float] | Tensor
 
@@ -82,7 +82,10 @@ class Method:
             return
 
         def drift(points: Tensor, t: Tensor) -> Tensor:
-            return model.drift(points.to(dtype), t).double()
+            velocity = model.drift(points.to(dtype), t)
+            if not is_finite(velocity):
+                raise InputError(f"the model's drift is not finite near t = {t.max():.3g}; check its output there")
+            return velocity.double()
 
         # A singular model's drift diverges at t = 0, so one call of the denoiser takes the last step.
         lands = (end == 0) & (start > 0) & model.singular

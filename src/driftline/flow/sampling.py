@@ -9,7 +9,7 @@ from torch import Tensor
 
 from driftline.errors import InputError, whole_number
 from driftline.flow.method import GridLike, Method, rows_at_once
-from driftline.models.base import Model
+from driftline.models.base import Model, check_model
 from driftline.random import resolve_seed, standard_noise
 from driftline.solvers.rule import Solver
 from driftline.tensors import spans
@@ -60,6 +60,7 @@ def sample_batches(
     batch_size: int | None = None,
 ) -> Iterator[Tensor]:
     """The rows of :func:`sample` as tensors, a batch at a time, in memory that does not grow with ``n``."""
+    check_model(model)
     count, key = whole_number(n, "n", least=0), resolve_seed(seed)
     method = Method.of(solver, grid, calls, tolerance, default_calls=_DEFAULT_CALLS)
     t_max = model.scales.t_max

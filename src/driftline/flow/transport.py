@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from driftline.flow.method import GridLike, Method, rows_at_once
-from driftline.models.base import Model
+from driftline.models.base import Model, check_model
 from driftline.solvers.rule import Solver
 from driftline.tensors import Points, Time, as_time, result_dtype, spans, working_dtype
 
@@ -57,6 +57,7 @@ def transport(
         tolerance: The error allowed in each adaptive step, in place of ``calls``.
         batch_size: How many points are integrated together.
     """
+    check_model(model)
     method = Method.of(solver, grid, calls, tolerance, default_calls=_DEFAULT_CALLS)
     x = model.as_points(x)
     ends = as_time(start, "start", x), as_time(end, "end", x)
@@ -80,6 +81,7 @@ def trajectory(
     tolerance: float | None = None,
 ) -> Trajectory:
     """As :func:`transport`, keeping every step."""
+    check_model(model)
     method = Method.of(solver, grid, calls, tolerance, default_calls=_DEFAULT_CALLS)
     x = model.as_points(x)
     steps = method.follow(model, x, as_time(start, "start", x), as_time(end, "end", x), working_dtype(x))

@@ -29,7 +29,7 @@ def posterior(data: PointSet, x: Tensor, t: Tensor) -> Posterior:
         return fused_posterior(data, x, t)
 
     dtype = torch.promote_types(x.dtype, working_dtype(data.points))
-    if not _float32_products_are_sound(data, x):
+    if not _float32_products_are_sound(data, x, t):
         dtype = torch.float64
     blocks = spans(len(x), min(_MOST_ROWS, 4 * TILE // x.shape[1]))
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
@@ -65,7 +65,8 @@ def _completed(
     return Posterior(*(torch.cat(pair)[order] for pair in zip(known, rest, strict=True)))
 
 
-def _float32_products_are_sound(data: PointSet, x: Tensor) -> bool:
+def _float32_products_are_sound(data: PointSet, x: Tensor, t: Tensor) -> bool:
     """The error bounds assume true float32: no TF32 or bfloat16 inside, and squares that stay in range."""
     backend = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
-    return backend.matmul.fp32_precision in ("none", "ieee") and 1e-12 < data.layout.radius < 1e12
+    in_range = 1e-12 < data.layout.radius < 1e12 and bool(t.max() < 1e12)
+    return in_range and backend.matmul.fp32_precision in ("none", "ieee")

@@ -80,7 +80,8 @@ def screen(data: PointSet, queries: Tensor, t: Tensor, dtype: torch.dtype) -> tu
 
     _visit_scores(data, queries, t, collect)
     (row, column), score = found[:, :filled], found_scores[:filled]
-    crowded = pairs > most_pairs
+    # A row whose scores overflowed has no pair at all, and needs the same second look.
+    crowded = (pairs > most_pairs) | ~(best - margin).isfinite()
     kept = (score >= (best - margin)[row]) & ~crowded[row]
     return row[kept], column[kept], crowded
 

@@ -143,3 +143,8 @@ class Model(ABC):
     @classmethod
     def _from_state(cls, state: storage.State) -> Self:
         raise NotImplementedError
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"model is a {type(model).__name__}; make one with fit, load, Empirical or GaussianMixture")

@@ -37,8 +37,7 @@ class GaussianMixture(Model):
             )
         self.weights = as_weights(torch.ones(count) if weights is None else weights, self.means)
         self._variances, self._axes = _spectra(self.covariances.detach())
-        self._flat_axes = self._variances <= dimension * 1e-16 * self._variances[:, -1:]
-        self.singular = bool(self._flat_axes.any())
+        self.singular = not self._variances.all()
 
     @property
     def moments(self) -> Moments:
@@ -55,7 +54,7 @@ class GaussianMixture(Model):
     @cached_property
     def scales(self) -> Scales:
         means, moments = self.means.detach().double(), self.moments
-        sizes = self._variances[~self._flat_axes].sqrt().tolist()
+        sizes = self._variances[self._variances > 0].sqrt().tolist()
         if self.singular:
             sizes.append(spacing(means) / 4 or math.inf)
         radius = float((means - moments.mean.detach()).norm(dim=1).max() + self._variances.max().sqrt())
@@ -126,4 +125,5 @@ def _spectra(covariances: Tensor) -> tuple[Tensor, Tensor]:
     for quality, failed in faults.items():
         if failed.any():
             raise InputError(f"covariances[{int(failed.nonzero()[0])}] is not {quality}; give covariance matrices")
-    return variances.clamp(min=0), axes
+    resolved = variances > covariances.shape[1] * torch.finfo(torch.float64).eps * variances[:, -1:]
+    return variances * resolved, axes

@@ -20,22 +20,16 @@ class Grid(ABC):
     @abstractmethod
     def unwarp(self, u: Tensor, scales: Scales) -> Tensor: ...
 
-    def lowest(self, steps: int, scales: Scales) -> float:
-        """The time from which one step goes to 0, for a warp that crowds or diverges there."""
-        return 0.0
-
     def times(self, start: Tensor, end: Tensor, steps: int, scales: Scales) -> Tensor:
         """``(steps + 1, *start.shape)`` times from exactly ``start`` to exactly ``end``."""
         if steps == 0:
             return start[None]
-        lowest = (start.maximum(end) / 2).clamp(max=self.lowest(steps, scales))
-        leaves_zero, reaches_zero = ((lowest > 0) & (t == 0) for t in (start, end))
-        first = self.warp(lowest.where(leaves_zero, start), scales)
-        last = self.warp(lowest.where(reaches_zero, end), scales)
-        index = torch.arange(1, steps).to(start).reshape(-1, *[1] * start.ndim) - leaves_zero.double()
-        fraction = index / (steps - (leaves_zero | reaches_zero).double()).clamp(min=1)
-        inner = self.unwarp(first.lerp(last, fraction), scales).where(start != end, start)
+        index = torch.arange(1, steps).to(start).reshape(-1, *[1] * start.ndim)
+        inner = self._inner(start, end, index, steps, scales).where(start != end, start)
         return torch.cat([start[None], inner, end[None]])
+
+    def _inner(self, start: Tensor, end: Tensor, index: Tensor, steps: int | Tensor, scales: Scales) -> Tensor:
+        return self.unwarp(self.warp(start, scales).lerp(self.warp(end, scales), index / steps), scales)
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,8 @@ class LogUniform(Grid):
     """Uniform in ``log t``.
 
     Attributes:
-        t_min: The last time before 0. By default it falls with the step count, so the error keeps falling.
+        t_min: The time from which a single step goes to 0. That step's error never falls, so by default the warp
+            is shifted a little instead, and reaches 0 smoothly.
     """
 
     t_min: float | None = None
@@ -82,8 +77,15 @@ class LogUniform(Grid):
             if value is not None:
                 positive_number(value, name)
 
-    def lowest(self, steps: int, scales: Scales) -> float:
-        return self.t_min or scales.fine / steps
+    def _inner(self, start: Tensor, end: Tensor, index: Tensor, steps: int | Tensor, scales: Scales) -> Tensor:
+        leaves_zero, reaches_zero = start == 0, end == 0
+        has_zero = (leaves_zero | reaches_zero).double()
+        if self.t_min is None:
+            shift = has_zero * scales.fine / 8
+            return super()._inner(start + shift, end + shift, index, steps, scales) - shift
+        lowest = (start.maximum(end) / 2).clamp(max=self.t_min)
+        first, last = lowest.where(leaves_zero, start), lowest.where(reaches_zero, end)
+        return super()._inner(first, last, index - leaves_zero.double(), (steps - has_zero).clamp(min=1), scales)
 
     def warp(self, t: Tensor, scales: Scales) -> Tensor:
         return t.log()

@@ -1,8 +1,8 @@
 """``fit``: from data to a trained model."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import monotonic
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ class Budget:
         by_steps = steps / self.steps if self.steps else 0.0
         if self.deadline is None:
             return by_steps
-        return max(by_steps, (time.monotonic() - since) / max(self.deadline - since, 1e-9))
+        return max(by_steps, (monotonic() - since) / max(self.deadline - since, 1e-9))
 
 
 def fit(
@@ -61,7 +61,7 @@ def fit(
             gives the same model.
         progress: Whether to show a bar on standard error. By default, only in a terminal or a notebook.
     """
-    deadline = None if seconds is None else time.monotonic() + positive_number(seconds, "seconds")
+    deadline = None if seconds is None else monotonic() + positive_number(seconds, "seconds")
     if steps is not None:
         steps = whole_number(steps, "steps", least=1)
     budget = Budget(DEFAULT_STEPS if steps is None and seconds is None else steps, deadline)
@@ -104,7 +104,7 @@ def _train(network: MLP, rows: Rows, recipe: Recipe, budget: Budget, report: Cal
     """Leave the best weights in ``network``, and say what was done."""
     training, held_out = split(rows)
     check, optimiser = HeldOutCheck(rows, held_out, recipe, network), AveragedAdam(network)
-    began, next_check = time.monotonic(), 10
+    began, next_check = monotonic(), 10
     while (used := budget.used(optimiser.steps, began)) < 1 and not check.overfitting:
         drawn = torch.randint(
             len(training), (recipe.batch_size // 2,), generator=rows.generator, device=training.device

@@ -41,6 +41,6 @@ class Rows:
         At low levels most of a gradient is noise that the opposite example cancels.
         """
         clean = self.clean(index).repeat(2, 1)
-        normal = clean.new_empty((len(index), 1 + clean.shape[1])).normal_(generator=self.generator)
-        level, noise = recipe.levels(normal[:, 0]).repeat(2), torch.cat([normal[:, 1:], -normal[:, 1:]])
+        normal = clean.new_empty((len(index), clean.shape[1])).normal_(generator=self.generator)
+        level, noise = recipe.levels(len(index), self.generator).repeat(2), torch.cat([normal, -normal])
         return Examples(clean.addcmul(level[:, None], noise), level, noise)

@@ -42,8 +42,13 @@ class Recipe:
             min(0.01, 2.56 / width),
         )
 
-    def levels(self, normal: Tensor) -> Tensor:
-        """Noise levels from standard normal draws: log-normal, with 95% between the fine and coarse scales."""
+    def levels(self, count: int, generator: torch.Generator) -> Tensor:
+        """Noise levels to train on: log-normal, with 95% between the fine scale and twice the coarse one.
+
+        A fifth are drawn around the coarse scale instead, where the flow shares out the mass among the modes.
+        """
+        normal = torch.randn(count, generator=generator, device=generator.device, dtype=torch.float32)
+        large = torch.empty_like(normal).uniform_(generator=generator) < 0.2
         low, high = math.log(self.scales.fine), math.log(2 * self.scales.coarse)
-        levels = torch.exp((low + high) / 2 + normal * (high - low) / 4)
-        return (levels.square() + self.smoothing**2).sqrt()
+        logs = torch.where(large, math.log(self.scales.coarse) + normal, (low + high) / 2 + normal * (high - low) / 4)
+        return ((2 * logs).exp() + self.smoothing**2).sqrt()

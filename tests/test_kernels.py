@@ -1,0 +1,111 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracles import direct_sum
+from torch.testing import assert_close
+
+import driftline as dl
+from driftline.bench.memory import peak_megabytes
+from driftline.kernels import direct
+
+
+def make_data(kind, count, dimension, rng):
+    points = rng.normal(size=(count, dimension))
+    return {
+        "plain": points,
+        "offset": points + 1e4,
+        "far clusters": points + 1e5 * rng.choice([-1, 1], size=(count, 1)),
+        "duplicated": points[rng.integers(min(count, 5), size=count)],
+        "lattice": points.round(),
+        "on a line": points[:, :1] * rng.normal(size=dimension),
+        "outlier": np.concatenate([points[:1] * 1e4, points[1:]]),
+    }[kind]
+
+
+@settings(max_examples=250)
+@given(
+    kind=st.sampled_from(["plain", "offset", "far clusters", "duplicated", "lattice", "on a line", "outlier"]),
+    count=st.sampled_from([1, 7, 100, 600, 2500]),
+    dimension=st.sampled_from([1, 2, 8, 9, 40]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    weight_range=st.sampled_from([0, 3, 600]),
+    unit=st.sampled_from([1e-20, 1.0, 1.0, 1e15]),
+    tracked=st.booleans(),
+    seed=st.integers(0, 1000),
+)
+def test_every_kernel_agrees_with_a_direct_sum(kind, count, dimension, dtype, weight_range, unit, tracked, seed):
+    rng = np.random.default_rng(seed)
+    data = torch.from_numpy(unit * make_data(kind, count, dimension, rng)).to(dtype)
+    weights = np.exp(-weight_range * rng.random(count)) if weight_range else None
+    t = unit * 10 ** rng.uniform(-3, 3, size=24)
+    x = data[rng.integers(count, size=24)] + torch.from_numpy(t[:, None] * rng.normal(size=(24, dimension))).to(dtype)
+    mean, log_density = direct_sum(data, weights, x, t)
+
+    model, x = dl.Empirical(data, weights), x.requires_grad_(tracked)
+    # An error in the weights moves the mean by that share of the posterior's width, which is about t.
+    slack = 2e-4 if dtype == torch.float32 else 1e-10
+    rounding = 16 * torch.finfo(dtype).eps * (mean.abs().amax(1) + data.abs().median())
+    width = torch.from_numpy(t).clamp(max=float(data.double().abs().max()))
+    assert ((model.denoise(x, t) - mean).abs().amax(1) <= 2 * slack * width + rounding).all()
+    assert_close(model.log_density(x, t).double(), log_density, atol=4 * slack, rtol=slack / 100)
+
+
+@pytest.mark.parametrize("dimension", [2, 12])
+def test_rows_do_not_depend_on_their_batch(dimension):
+    model, x = dl.Empirical(torch.randn(700, dimension)), torch.randn(9000, dimension)
+    t = torch.logspace(-3, 1, 9000)[torch.randperm(9000)]
+    assert_close(model.denoise(x, t)[::90], model.denoise(x[::90], t[::90]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dimension", [2, 10])
+def test_derivatives_across_tiles_match_finite_differences(dimension, monkeypatch):
+    monkeypatch.setattr(direct, "TILE", 30)
+    monkeypatch.setattr(direct, "_QUERIES", 2)
+
+    def calls(x, t, data, weights):
+        model = dl.Empirical(data, weights)
+        return model.denoise(x, t), model.log_density(x, t)
+
+    inputs = [torch.randn(3, dimension), 1 + torch.rand(3), 5 + torch.randn(20, dimension), 1 + torch.rand(20)]
+    inputs[0] += 5
+    inputs = [tensor.double().requires_grad_() for tensor in inputs]
+    assert torch.autograd.gradcheck(calls, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(calls, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("t", [0.0, 1e-9, 1e-4])
+def test_a_sharp_posterior_has_zero_gradient_across_tiles(t, monkeypatch):
+    monkeypatch.setattr(direct, "TILE", 30)
+    x = torch.randn(5, 3, requires_grad=True)
+    dl.Empirical(torch.randn(50, 3), torch.rand(50)).denoise(x, t).sum().backward()
+    assert not x.grad.any()
+
+
+@pytest.mark.parametrize("dimension", [2, 12])
+def test_vmap(dimension):
+    model, x = dl.Empirical(torch.randn(100, dimension)), torch.randn(6, dimension)
+    assert_close(torch.func.vmap(lambda row: model.drift(row[None], 0.7)[0])(x), model.drift(x, 0.7))
+
+
+def test_reduced_precision_settings_do_not_reach_the_result():
+    data, x = torch.randn(300, 64), torch.randn(20, 64)
+    expected = direct_sum(data, None, x, 2.0)[0].float()
+    with torch.autocast("cpu"):
+        assert_close(dl.Empirical(data).denoise(x, 2.0), expected)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert_close(dl.Empirical(data).denoise(x, 2.0), expected)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("count", "dimension", "gradient"), [(300_000, 2, False), (300_000, 16, False), (30_000, 16, True)]
+)
+def test_no_batch_by_data_matrix_is_held(count, dimension, gradient):
+    assert peak_megabytes(count, dimension, 4096, seed=0, gradient=gradient) < 400
