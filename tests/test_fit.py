@@ -56,7 +56,7 @@ def table():
             "offset": rng.normal(1e12, 1, count),
         }
     )
-    return data, dl.sample(dl.fit(data, steps=3000), count, seed=0)
+    return data, dl.sample(dl.fit(data, steps=2000), count, seed=0)
 
 
 def test_columns_come_back_in_their_own_units(table):

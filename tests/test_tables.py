@@ -78,6 +78,7 @@ def test_no_row_is_taken_for_a_header(tmp_path, text, values):
         ("a;b\n1,5;2.500\n", None, "only one way"),
         ("a\n1,5\n2,5\n", None, "decimal point"),
         ("2019,2020\n1.5,2.5\n", None, "names or data"),
+        ("k,a\nx,1\ny,2\nTotal,3\n", ["a"], "row 4: it is the total"),
         ("a,a\n1,2\n", None, 'two columns named "a"'),
         ("a,\n1,2\n", None, "column 2 has no name|one cell stands above"),
         ("mass,b\n1,2\n", ["Mass"], 'no column "Mass"; did you mean "mass"'),

@@ -17,6 +17,7 @@ from driftline.data.layout import Layout, default_names, find_layout
 from driftline.errors import InputError
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_TOTAL_LABELS = ("total", "totals", "grand total", "sum")
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}(,\d{3})+$"
 
 
@@ -62,13 +63,17 @@ def _read_table(path: Path, columns: list[str] | None) -> pd.DataFrame:
 
     decimal_comma = layout.separator != "," and _has_decimal_commas([cells[index] for index in chosen])
     names = layout.names
-    return pd.DataFrame({names[i]: _numbers(cells[i], decimal_comma, names[i], lines) for i in chosen})
+    frame = pd.DataFrame({names[i]: _numbers(cells[i], decimal_comma, names[i], lines) for i in chosen})
+    labelled_total = any(column[-1].as_py().lower().rstrip(":") in _TOTAL_LABELS for column in cells)
+    if labelled_total and np.isclose(frame[:-1].sum(), frame.iloc[-1], rtol=1e-3).any():
+        raise InputError(f'"{path}", row {lines[-1]}: it is the total of the rows above, not data; remove it')
+    return frame
 
 
 def _choose(path: Path, names: list[str], wanted: list[str]) -> list[int]:
     for name in wanted:
         if name not in names:
-            likely = difflib.get_close_matches(name, names, n=1)
+            likely = [n for n in names if n.lower() == name.lower()] or difflib.get_close_matches(name, names, n=1)
             listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
             remedy = f'did you mean "{likely[0]}"?' if likely else f"choose from {listed}"
             raise InputError(f'"{path}" has no column "{name}"; {remedy}')

@@ -48,10 +48,11 @@ class ColumnTransform:
             The transform, and the middle and the length of every value's cell in the working space, each
             ``(count, n)`` in float32. The lengths are ``None`` if every column is continuous already.
         """
-        values = flat(rows).to(torch.float64, copy=True)
+        # Laid out by columns, which is how it is worked on.
+        values = rows.new_empty(flat(rows).T.shape, dtype=torch.float64).T.copy_(flat(rows))
         lowest, highest = values.aminmax(dim=0)
         whole, varies = (values == values.round()).all(0), lowest < highest
-        lengths = (whole & varies).float().expand(values.shape).clone()
+        lengths = torch.empty_like(values, dtype=torch.float32).copy_(whole & varies)
         searched = values[fixed_subset(len(values), _MOST_ROWS_SEARCHED)]
         group = row_groups(searched)
         novelty = 1 / group.bincount()[group]
@@ -67,11 +68,12 @@ class ColumnTransform:
             table[:, : entry.shape[1], column] = entry
 
         centre = values.mean(0).where(varies, lowest)
-        variance = values.sub_(centre).square().mean(0) + lengths.square().mean(0).double() / 12
+        variance = (values.sub_(centre).norm(dim=0) ** 2 + lengths.norm(dim=0).double() ** 2 / 12) / len(values)
         scale = variance.sqrt()
         divisor = scale.where(varies, 1.0)
         transform = cls(centre, scale, whole, lowest < 0, *table)
-        return transform, values.div_(divisor).float(), lengths.div_(divisor) if lengths.any() else None
+        middles = values.div_(divisor).float().contiguous()
+        return transform, middles, lengths.div_(divisor.float()).contiguous() if lengths.any() else None
 
     def restore(self, x: Tensor) -> Tensor:
         """Working points ``(batch, *event)`` as float64 values in the user's units."""
@@ -112,7 +114,7 @@ def _spread(column: Tensor, lengths: Tensor, atoms: Tensor, shares: Tensor) -> T
     # A normal density peaks at 1 / (2.5 deviations), so a cell is about as dense as the rest of its column.
     widths = 2.5 * column.std() * shares
     pushes = torch.cat([widths.new_zeros(1), widths.cumsum(0)])
-    below, through = (torch.bucketize(column.contiguous(), atoms, right=right) for right in (False, True))
+    below, through = (torch.bucketize(column, atoms, right=right) for right in (False, True))
     empty = below[below == through].bincount(minlength=len(atoms) + 1) == 0
     column += (pushes[below] + pushes[through]) / 2
     lengths += pushes[through] - pushes[below]

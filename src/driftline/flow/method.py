@@ -135,5 +135,5 @@ def rows_at_once(model: Model, batch_size: int | None) -> int:
     """How many points to integrate together; the default bounds memory and keeps a network in cache."""
     if batch_size is not None:
         return whole_number(batch_size, "batch_size", least=1)
-    rows, numbers = (1 << 12, 1 << 19) if model.device.type == "cpu" else (1 << 16, 1 << 22)
+    rows, numbers = (1 << 11, 1 << 19) if model.device.type == "cpu" else (1 << 16, 1 << 22)
     return max(1, min(rows, numbers // len(model.moments.mean)))

@@ -74,7 +74,7 @@ def sample_batches(
 
     def draw(rows: slice) -> Tensor:
         x = prior_points(model, key, rows, t_max)
-        return model.to_data(method.arrive(model, x, start, end, dtype))
+        return model.to_data(method.arrive(model, x, start, end, dtype).to(dtype))
 
     return map(draw, spans(count, rows_at_once(model, batch_size)))
 

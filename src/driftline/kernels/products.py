@@ -9,9 +9,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from driftline.kernels.points import PointSet, Posterior, negligible_exponent, sharpness
+from driftline.linear import linear
 from driftline.tensors import TILE, spans
 
 _QUERIES = 512
@@ -33,7 +34,7 @@ def dense_posterior(data: PointSet, queries: Tensor, t: Tensor) -> Posterior:
         # The floor keeps out subnormal weights, which slow the product tenfold.
         weights = scores.sub_(peak).mul_(rate[rows]).clamp_(min=-80).exp2_()
         mass[rows].mul_(fade).add_(weights.sum(1, keepdim=True))
-        total[rows].mul_(fade).add_(_linear(weights, keys.T))
+        total[rows].mul_(fade).add_(linear(weights, keys.T))
 
     _visit_scores(data, queries, t, add)
     mean, origin = total.div_(mass), data.layout.origin
@@ -126,7 +127,7 @@ def _visit_scores(
         bias = pad((data.layout.squared_norms[tile] / -2).to(keys.dtype), (0, padding), value=-torch.inf)
         for rows in spans(len(queries), _QUERIES):
             # Never named, so that each tile is freed before the next is made and its memory is reused.
-            visit(rows, tile, keys, _weighted(_linear(queries[rows], keys, bias), data, tile, t[rows]))
+            visit(rows, tile, keys, _weighted(linear(queries[rows], keys, bias), data, tile, t[rows]))
 
 
 def _weighted(scores: Tensor, data: PointSet, tile: slice, t: Tensor) -> Tensor:
@@ -134,10 +135,3 @@ def _weighted(scores: Tensor, data: PointSet, tile: slice, t: Tensor) -> Tensor:
         log_weights = data.log_weights[tile].to(scores.dtype)
         scores[:, : len(log_weights)].addcmul_(t[:, None].square().to(scores.dtype), log_weights)
     return scores
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # torch sends float32 products to MKL, which runs at half of oneDNN's speed on AMD processors.
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return linear(x, weight, bias)

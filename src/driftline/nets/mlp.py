@@ -6,12 +6,14 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import pad, silu
 
+from driftline.linear import linear
 from driftline.moments import Moments
-from driftline.tensors import flat
+from driftline.tensors import flat, is_tracked
 
 _TIME_FREQUENCIES = 8
+_ROW_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
@@ -55,15 +57,18 @@ class MLP(nn.Module):
 
         inputs = rank + 2 * architecture.waves + 2 * _TIME_FREQUENCIES
         sizes = [inputs, *[architecture.width] * architecture.depth]
-        hidden = [torch.randn(out, fan, generator=generator) / (3 * fan) ** 0.5 for fan, out in pairwise(sizes)]
+        # Any smaller, and the network starts so nearly linear that it can take thousands of steps to bend.
+        hidden = [torch.randn(out, fan, generator=generator) / fan**0.5 for fan, out in pairwise(sizes)]
         self.weights = nn.ParameterList([*hidden, torch.zeros(rank, architecture.width)])
         self.biases = nn.ParameterList([torch.zeros(len(weight)) for weight in self.weights])
         self.float()
 
     def forward(self, x: Tensor, level: Tensor) -> Tensor:
         """The noise in points ``(batch, *event)`` at levels ``(batch,)``, computed in the points' dtype."""
-        axes, variances, level = self.axes.to(x.dtype), self.variances.to(x.dtype), level[:, None]
-        centred = flat(x) - self.mean
+        axes, variances = self.axes.to(x.dtype), self.variances.to(x.dtype)
+        # Vector units round a ragged last few rows differently, which would tie a row to its batch size.
+        padding = (0, 0, 0, -len(x) % _ROW_MULTIPLE)
+        centred, level = pad(flat(x) - self.mean, padding), pad(level[:, None], padding, value=1.0)
         along = centred @ axes
         inverse_spread = (variances + level.square()).rsqrt()
         white = along * inverse_spread
@@ -71,7 +76,8 @@ class MLP(nn.Module):
         hidden = torch.cat([white, *self._waves(centred, level)], dim=1)
         *layers, last = ((w.to(x.dtype), b.to(x.dtype)) for w, b in zip(self.weights, self.biases, strict=True))
         for layer in layers:
-            hidden = silu(linear(hidden, *layer))
+            hidden = linear(hidden, *layer)
+            hidden = silu(hidden, inplace=not is_tracked(hidden))
         # Far above the data's spread the Gaussian's answer is right, and training seldom goes there.
         fade = (1 + level.square() / (4 * variances.max() + 1)).rsqrt()
         correction = linear(hidden, *last) * (variances.sqrt() * fade)
@@ -79,7 +85,7 @@ class MLP(nn.Module):
         noise = ((level * white + correction) * inverse_spread) @ axes.T
         if along.shape != centred.shape:
             noise = noise + (centred - along @ axes.T) * level / (self.remainder + level.square())
-        return noise.reshape(x.shape)
+        return noise[: len(x)].reshape(x.shape)
 
     def _waves(self, x: Tensor, level: Tensor) -> list[Tensor]:
         """Fourier features of the point, each silenced once the noise has scrambled it, and of the level."""

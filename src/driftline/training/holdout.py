@@ -10,8 +10,6 @@ from driftline.training.objective import Rows
 from driftline.training.recipe import Recipe
 
 _SHARE = 0.1
-_MOST_ROWS = 2048
-_EXAMPLES = 4096
 _STRIKES = 3
 
 
@@ -27,9 +25,14 @@ def split(rows: Rows) -> tuple[Tensor, Tensor]:
     common = sizes[group] > max(7, count // 500)
     units, unit = group.where(~common, len(sizes) + torch.arange(count, device=device)).unique(return_inverse=True)
 
-    wanted = max(1, round(len(units) * min(_SHARE, _MOST_ROWS / count)))
+    wanted = max(1, round(len(units) * min(_SHARE, _most_held_out(rows) / count)))
     held = torch.randperm(len(units), generator=generator, device=device)[unit] < wanted
     return (~held).nonzero()[:, 0], held.nonzero()[:, 0]
+
+
+def _most_held_out(rows: Rows) -> int:
+    """A wide row costs more to check and says more, so fewer are needed."""
+    return min(2048, max(256, (1 << 17) // rows.middles.shape[1]))
 
 
 class HeldOutCheck:
@@ -38,7 +41,7 @@ class HeldOutCheck:
     def __init__(self, rows: Rows, held_out: Tensor, recipe: Recipe, network: nn.Module) -> None:
         self._count = len(held_out)
         # The same noise at every check, so that two networks are compared on equal terms.
-        self._examples = rows.examples(held_out.repeat(-(-_EXAMPLES // self._count)), recipe)
+        self._examples = rows.examples(held_out.repeat(-(-2 * _most_held_out(rows) // self._count)), recipe)
         self._best = self._losses(network)
         self._strikes = 0
         self.best_step, self.best_weights = 0, copy.deepcopy(network.state_dict())

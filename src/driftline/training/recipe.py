@@ -26,6 +26,9 @@ class Recipe:
     def of(cls, points: Tensor, moments: Moments) -> Self:
         """The recipe for standardised ``(count, n)`` points."""
         dimension, gap = points.shape[1], spacing(points) or 1.0
+        if dimension == 1:
+            # On a line, rows lie far closer together than any detail that they could reveal.
+            gap *= max(1.0, len(points) ** 0.5 / 2)
         # Nothing finer than the gaps between rows can be learnt, but in many dimensions those gaps are wide
         # while single columns still have sharp features.
         fine = min(max(gap / 2, 1e-4), 0.05)
