@@ -26,7 +26,7 @@ def make_data(kind, count, dimension, rng):
     }[kind]
 
 
-@settings(max_examples=250)
+@settings(max_examples=500)
 @given(
     kind=st.sampled_from(["plain", "offset", "far clusters", "duplicated", "lattice", "on a line", "outlier"]),
     count=st.sampled_from([1, 7, 100, 600, 2500]),
@@ -35,13 +35,14 @@ def make_data(kind, count, dimension, rng):
     weight_range=st.sampled_from([0, 3, 600]),
     unit=st.sampled_from([1e-20, 1.0, 1.0, 1e15]),
     tracked=st.booleans(),
+    times=st.sampled_from([1, 24]),
     seed=st.integers(0, 1000),
 )
-def test_every_kernel_agrees_with_a_direct_sum(kind, count, dimension, dtype, weight_range, unit, tracked, seed):
+def test_every_kernel_agrees_with_a_direct_sum(kind, count, dimension, dtype, weight_range, unit, tracked, times, seed):
     rng = np.random.default_rng(seed)
     data = torch.from_numpy(unit * make_data(kind, count, dimension, rng)).to(dtype)
     weights = np.exp(-weight_range * rng.random(count)) if weight_range else None
-    t = unit * 10 ** rng.uniform(-3, 3, size=24)
+    t = unit * 10 ** np.resize(rng.uniform(-3, 3, size=times), 24)
     x = data[rng.integers(count, size=24)] + torch.from_numpy(t[:, None] * rng.normal(size=(24, dimension))).to(dtype)
     mean, log_density = direct_sum(data, weights, x, t)
 

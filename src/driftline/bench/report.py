@@ -17,14 +17,14 @@ class Report:
 
 
 def median_seconds(contenders: dict[str, Callable[[], object]], budget: float) -> dict[str, float]:
-    """Time each after a warm-up, in turns, so that a slow spell of the machine touches all alike."""
-    for run in contenders.values():
-        run()
+    """Time each in turns, so that a slow spell of the machine touches all alike."""
     timings: dict[str, list[float]] = {name: [] for name in contenders}
     deadline, rounds = time.perf_counter() + budget, 0
     while rounds < 3 or time.perf_counter() < deadline:
         rounds += 1
         for name, run in contenders.items():
+            # Untimed, since a call pays for the cache and the heap that another contender left.
+            run()
             start = time.perf_counter()
             run()
             timings[name].append(time.perf_counter() - start)
