@@ -68,3 +68,55 @@ class Spy(dl.Model):
 
     def _drift(self, x, t):
         return self._record(self.model.drift, x, t)
+
+
+class Logistic(dl.noise.ScaleFamily):
+    """A user's own family."""
+
+    def sample(self, rng, shape):
+        return rng.logistic(size=shape)
+
+    def standard_log_density(self, u):
+        return -u - 2 * torch.nn.functional.softplus(-u)
+
+
+class Bent(dl.noise.Family):
+    """``y = t · sinh(k u) / k`` with ``k = t / (1 + t)``, whose drift is not affine in ``y``."""
+
+    def sample(self, rng, shape):
+        return rng.standard_normal(shape)
+
+    def at(self, u, t):
+        t = t[:, None]
+        return (1 + t) * (u * t / (1 + t)).sinh()
+
+    def standard(self, y, t):
+        t = t[:, None]
+        return (y / (1 + t)).asinh() * (1 + t) / t
+
+    def log_density(self, y, t):
+        u, t = self.standard(y, t), t[:, None]
+        return (-(u**2 + np.log(2 * np.pi)) / 2 - (t * (u * t / (1 + t)).cosh()).log()).sum(1)
+
+    def drift(self, y, t):
+        u, t = self.standard(y, t), t[:, None]
+        return ((y + u * (u * t / (1 + t)).cosh()) / (1 + t)).to(y.dtype)
+
+
+def _scaled(law):
+    return lambda y, t: law.cdf(y / t)
+
+
+# Each family, with the CDF of its noise on the line.
+FAMILIES = {
+    "gaussian": (dl.noise.Gaussian(), _scaled(stats.norm)),
+    "laplace": (dl.noise.Laplace(), _scaled(stats.laplace)),
+    "student": (dl.noise.StudentT(3), _scaled(stats.t(3))),
+    "uniform": (dl.noise.Uniform(), _scaled(stats.uniform(-1, 2))),
+    "logistic": (Logistic(), _scaled(stats.logistic)),
+    "moving": (
+        dl.noise.LocationScale(dl.noise.Laplace(), lambda t: t / (1 + t), lambda t: t + t**2 / 4),
+        lambda y, t: stats.laplace.cdf(y, t / (1 + t), t + t**2 / 4),
+    ),
+    "bent": (Bent(), lambda y, t: stats.norm.cdf(np.arcsinh(y / (1 + t)) * (1 + t) / t)),
+}

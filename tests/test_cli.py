@@ -76,6 +76,11 @@ def test_an_exact_model_of_an_array_repeats_its_rows():
         ("demo -o nowhere/demo.png", "there is no folder"),
         ("bench --data missing.csv", "no such file"),
         ("frobnicate", "No such command"),
+        ("fit data.csv --columns count --noise pink -o m", "is unknown"),
+        ("likelihood exact data.csv -o out.csv", "no density"),
+        ("encode exact data.csv -o data.csv", "it is the input"),
+        ("plot trajectories exact -o out.png", "needs points of shape"),
+        ("plot animation -o out.png", ".gif"),
     ],
 )
 def test_a_failure_is_one_sentence_before_any_work_and_changes_nothing(command, message, capsys, monkeypatch):
@@ -95,7 +100,7 @@ def test_a_killed_run_leaves_the_earlier_output():
     before = snapshot()
     command = [sys.executable, "-m", "driftline", "sample", "exact", "-n", "1000000000", "-o", "data.csv"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not any(path.stat().st_size for path in Path().glob(".*.partial")):
+        while process.poll() is None and not any(path.stat().st_size for path in Path().glob(".*.partial*")):
             time.sleep(0.05)
         process.terminate()
         assert process.stderr.read() == "error: interrupted; no existing file was changed\n"
@@ -120,7 +125,7 @@ def test_every_benchmark_runs(capsys):
     assert driftline("bench --quick -o figures.json") == 0
     reports = {report["title"]: report["rows"] for report in json.loads(Path("figures.json").read_text())}
     printed = capsys.readouterr().out
-    assert len(reports) == 5 and all(title in printed for title in reports)
+    assert len(reports) == 6 and all(title in printed for title in reports)
     assert all(row["error"] < 1e-3 and row["attention's"] < 1e-2 for row in reports["Exact denoiser"])
 
 
@@ -132,3 +137,13 @@ def test_a_picture_is_framed_on_the_bulk_and_counts_the_rest(columns, panels):
     assert len(figure.axes) == panels
     assert figure.axes[0].get_xlim()[1] < 1.1
     assert "1 of them beyond the frame" in figure.get_suptitle()
+
+
+def test_likelihood_encode_and_decode_of_a_file():
+    assert driftline("fit data.csv --columns '$x_,count' --steps 60 --noise student-t:4 -o model") == 0
+    model, data = dl.load("model"), pd.read_csv("data.csv").drop(columns="city")
+    assert model.noise == dl.noise.StudentT(4)
+    assert driftline("likelihood model data.csv --calls 16 -o scores.csv") == 0
+    np.testing.assert_allclose(pd.read_csv("scores.csv").log_likelihood, dl.log_likelihood(model, data, calls=16).value)
+    assert driftline("encode model data.csv -o latent.npy") == driftline("decode model latent.npy -o back.csv") == 0
+    pd.testing.assert_frame_equal(pd.read_csv("back.csv"), data, atol=0.01)

@@ -9,7 +9,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 import driftline as dl
-from driftline.flow.sampling import prior_points
+from driftline.flow.prior import prior_points
 from driftline.moments import Moments
 from driftline.random import standard_noise
 from driftline.synthetic import mixture

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import driftline as dl
 from driftline.bench.memory import peak_megabytes
-from driftline.kernels import direct
+from driftline.kernels import tiling
 
 
 def make_data(kind, count, dimension, rng):
@@ -64,8 +64,8 @@ def test_rows_do_not_depend_on_their_batch(dimension):
 
 @pytest.mark.parametrize("dimension", [2, 10])
 def test_derivatives_across_tiles_match_finite_differences(dimension, monkeypatch):
-    monkeypatch.setattr(direct, "TILE", 30)
-    monkeypatch.setattr(direct, "_QUERIES", 2)
+    monkeypatch.setattr(tiling, "TILE", 30)
+    monkeypatch.setattr(tiling, "_QUERIES", 2)
 
     def calls(x, t, data, weights):
         model = dl.Empirical(data, weights)
@@ -80,7 +80,7 @@ def test_derivatives_across_tiles_match_finite_differences(dimension, monkeypatc
 
 @pytest.mark.parametrize("t", [0.0, 1e-9, 1e-4])
 def test_a_sharp_posterior_has_zero_gradient_across_tiles(t, monkeypatch):
-    monkeypatch.setattr(direct, "TILE", 30)
+    monkeypatch.setattr(tiling, "TILE", 30)
     x = torch.randn(5, 3, requires_grad=True)
     dl.Empirical(torch.randn(50, 3), torch.rand(50)).denoise(x, t).sum().backward()
     assert not x.grad.any()

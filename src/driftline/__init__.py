@@ -5,9 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from driftline import noise as noise
+    from driftline import plots as plots
     from driftline import solvers as solvers
+    from driftline.analysis.continuity import continuity_residual as continuity_residual
+    from driftline.analysis.curvature import curvature as curvature
+    from driftline.analysis.curvature import curvature_grid as curvature_grid
+    from driftline.analysis.curvature import straightness as straightness
+    from driftline.analysis.limits import far_field as far_field
+    from driftline.analysis.limits import nearest_point as nearest_point
     from driftline.errors import InputError as InputError
     from driftline.errors import ModelFileError as ModelFileError
+    from driftline.flow.latents import decode as decode
+    from driftline.flow.latents import encode as encode
+    from driftline.flow.latents import interpolate as interpolate
+    from driftline.flow.likelihood import Likelihood as Likelihood
+    from driftline.flow.likelihood import log_likelihood as log_likelihood
     from driftline.flow.sampling import sample as sample
     from driftline.flow.sampling import sample_batches as sample_batches
     from driftline.flow.transport import Trajectory as Trajectory
@@ -17,23 +29,36 @@ if TYPE_CHECKING:
     from driftline.models.empirical import Empirical as Empirical
     from driftline.models.loading import load as load
     from driftline.models.mixture import GaussianMixture as GaussianMixture
+    from driftline.models.swirl import Swirl as Swirl
     from driftline.training.fit import fit as fit
 
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that `driftline --help` does not wait for torch.
-_MODULES = ("noise", "solvers")
+_MODULES = ("noise", "plots", "solvers")
 _HOMES = {
     "Empirical": "models.empirical",
     "GaussianMixture": "models.mixture",
     "InputError": "errors",
+    "Likelihood": "flow.likelihood",
     "Model": "models.base",
     "ModelFileError": "errors",
+    "Swirl": "models.swirl",
     "Trajectory": "flow.transport",
+    "continuity_residual": "analysis.continuity",
+    "curvature": "analysis.curvature",
+    "curvature_grid": "analysis.curvature",
+    "decode": "flow.latents",
+    "encode": "flow.latents",
+    "far_field": "analysis.limits",
     "fit": "training.fit",
+    "interpolate": "flow.latents",
     "load": "models.loading",
+    "log_likelihood": "flow.likelihood",
+    "nearest_point": "analysis.limits",
     "sample": "flow.sampling",
     "sample_batches": "flow.sampling",
+    "straightness": "analysis.curvature",
     "trajectory": "flow.transport",
     "transport": "flow.transport",
 }

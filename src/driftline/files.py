@@ -31,7 +31,7 @@ def check_can_write_file(path: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to create a file or folder at, which takes the place of ``path`` once it is whole."""
     path = path.resolve()
-    draft = path.with_name(f".driftline-{secrets.token_hex(8)}.partial")
+    draft = path.with_name(f".driftline-{secrets.token_hex(8)}.partial{path.suffix}")
     try:
         yield draft
         if draft.is_file():

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from driftline.tensors import TILE, flat, per_sample, spans
+from driftline.tensors import TILE, spans
 
 # Past this dimension a full covariance costs more than sampling does, so only leading axes are kept.
 _FULL_DIMENSION = 1024
@@ -70,16 +70,15 @@ class Moments:
         """The largest standard deviation in any direction."""
         return float(self.variances.max().sqrt())
 
-    def scale(self, x: Tensor, gains: Tensor, other_gain: Tensor) -> Tensor:
-        """Multiply flat rows by ``gains`` along the axes, and by ``other_gain`` in other directions."""
-        axes = self.axes.to(x.dtype)
-        return torch.addmm(x * other_gain, (x @ axes) * (gains - other_gain), axes.T)
+    def stretch(self, x: Tensor, t: float, power: float) -> Tensor:
+        """Multiply flat float64 rows by a power of the covariance of data plus Gaussian noise at time ``t``."""
+        gains, other_gain = (self.variances + t**2) ** power, (self.remainder + t**2) ** power
+        return torch.addmm(x * other_gain, (x @ self.axes) * (gains - other_gain), self.axes.T)
 
-    def prior(self, latent: Tensor, t: float) -> Tensor:
-        """Map standard noise to points with the mean and covariance of data plus noise at time ``t``."""
-        other = per_sample((self.remainder + t**2).sqrt(), flat(latent))
-        spread = self.scale(flat(latent), (self.variances + t**2).sqrt(), other)
-        return (self.mean + spread).reshape(latent.shape)
+    def log_determinant(self, t: float) -> Tensor:
+        """Of that covariance."""
+        others = len(self.mean) - len(self.variances)
+        return (self.variances + t**2).log().sum() + others * (self.remainder + t**2).log()
 
     def to(self, device: torch.device | str) -> Self:
         return type(self)(**{name: tensor.to(device) for name, tensor in vars(self).items()})

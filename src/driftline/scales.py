@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from driftline.noise.family import Family
+from driftline.noise.standard import is_gaussian
 from driftline.tensors import TILE, fixed_subset, spans
 
 _PROBES = 64
@@ -32,6 +34,13 @@ class Scales:
         coarse = coarse or 1.0
         # The prior's error falls as (coarse / t_max)³, provided that the noise covers rare, far points too.
         return cls(min(fine or coarse, coarse), coarse, max(40 * coarse, 4 * radius))
+
+    def under(self, noise: Family, event_shape: tuple[int, ...]) -> Self:
+        """These sizes, as the times at which this noise reaches them."""
+        if is_gaussian(noise):
+            return self
+        # Noise with an edge or a cusp forgets the data only as coarse / t.
+        return type(self)(*(noise.time_of(size, event_shape) for size in (self.fine, self.coarse, 50 * self.t_max)))
 
 
 @torch.no_grad()

@@ -126,6 +126,13 @@ def fixed_subset(count: int, most: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(0).choice(count, min(count, most), replace=False))
 
 
+def gradients_of(total: Tensor, inputs: list[Tensor], create_graph: bool = False) -> tuple[Tensor, ...]:
+    """Reverse mode that gives 0 for whatever ``total`` does not depend on."""
+    if not total.requires_grad:
+        return tuple(map(torch.zeros_like, inputs))
+    return torch.autograd.grad(total, inputs, create_graph=create_graph, materialize_grads=True)
+
+
 def untracked(tensor: Tensor) -> Tensor:
     """The values beneath autograd and ``torch.func``, to inspect and not to compute results from."""
     return torch.func.debug_unwrap(tensor.detach())

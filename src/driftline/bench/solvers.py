@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from driftline.bench.report import Report, Row
-from driftline.flow.sampling import prior_points
+from driftline.flow.prior import prior_points
 from driftline.flow.transport import transport
 from driftline.models.base import Model
 from driftline.solvers import GRIDS, SOLVERS, Grid, Karras

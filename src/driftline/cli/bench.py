@@ -11,8 +11,8 @@ import typer
 
 from driftline.bench.report import Report
 from driftline.cli.options import Columns, Seed, column_names
-from driftline.errors import InputError
-from driftline.files import check_can_write_file, replacing
+from driftline.cli.output import check_output
+from driftline.files import replacing
 
 
 class Suite(StrEnum):
@@ -20,12 +20,13 @@ class Suite(StrEnum):
     MEMORY = "memory"
     SOLVERS = "solvers"
     FIT = "fit"
+    LIKELIHOOD = "likelihood"
 
 
 def bench(
     suites: Annotated[
         list[Suite] | None,
-        typer.Argument(metavar="[SUITE]...", help="denoiser, memory, solvers or fit. [default: all]"),
+        typer.Argument(metavar="[SUITE]...", help="denoiser, memory, solvers, fit or likelihood. [default: all]"),
     ] = None,
     data: Annotated[
         Path | None,
@@ -41,9 +42,7 @@ def bench(
 ) -> None:
     """Measure speed and accuracy beside the baselines, on the CPU."""
     if output is not None:
-        if output.suffix.lower() != ".json":
-            raise InputError(f'cannot write "{output}": the figures are JSON; give a name that ends in .json')
-        check_can_write_file(output)
+        check_output(output, (".json",))
 
     reports = []
     for report in _reports(suites or list(Suite), data, column_names(columns), seed, quick):
@@ -57,7 +56,7 @@ def bench(
 def _reports(
     suites: list[Suite], path: Path | None, columns: list[str] | None, seed: int, quick: bool
 ) -> Iterator[Report]:
-    from driftline.bench import denoiser, fitting, memory, solvers
+    from driftline.bench import denoiser, fitting, likelihood, memory, solvers
     from driftline.data.reading import read_data
     from driftline.data.schema import rows_and_schema
     from driftline.synthetic import spiral
@@ -74,6 +73,8 @@ def _reports(
                 yield from solvers.run(seed, quick)
             case Suite.FIT:
                 yield fitting.run(data, seed, quick)
+            case Suite.LIKELIHOOD:
+                yield likelihood.run(seed, quick)
 
 
 def _show(report: Report) -> None:

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from driftline.cli.options import Seed
-from driftline.errors import InputError
-from driftline.files import check_can_write_file
+from driftline.cli.output import check_output
 
 _POINTS = 10_000
 _PATHS = 90
@@ -21,15 +20,13 @@ def demo(
     seed: Seed = 0,
 ) -> None:
     """Fit generated data, sample, and draw the result."""
-    if output.suffix.lower() != ".png":
-        raise InputError(f'cannot write "{output}": the demo draws a picture; give a name that ends in .png')
-    check_can_write_file(output)
+    check_output(output, (".png",))
 
     import torch
 
     import driftline as dl
-    from driftline.flow.sampling import prior_points
-    from driftline.plots.points import demo_figure, save_png
+    from driftline.flow.prior import prior_points
+    from driftline.plots.points import demo_figure, save_figure
     from driftline.synthetic import spiral
 
     data = spiral(_POINTS, seed)
@@ -38,5 +35,5 @@ def demo(
     t_max = model.scales.t_max
     path = dl.trajectory(model, prior_points(model, seed, slice(0, _PATHS), t_max), t_max, 0)
     paths = torch.stack([model.to_data(points) for points in path.points])
-    save_png(demo_figure(data.numpy(), samples.numpy(), paths.numpy()), output)
+    save_figure(demo_figure(data.numpy(), samples.numpy(), paths.numpy()), output)
     typer.echo(f"Fitted {_POINTS:,} generated points, drew as many new ones, and wrote {output}.", err=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from driftline.cli.options import Columns, Seed, column_names
+from driftline.cli.options import Columns, Noise, Seed, column_names
 from driftline.errors import InputError
 
 
@@ -18,6 +18,7 @@ def fit(
         int | None, typer.Option(min=1, metavar="N", help="The most steps to train for. [default: 8000]")
     ] = None,
     seed: Seed = 0,
+    noise: Noise = "gaussian",
     exact: Annotated[
         bool,
         typer.Option("--exact", help="Save the exact model, which holds the rows and can only repeat them."),
@@ -29,16 +30,18 @@ def fit(
 
     import driftline as dl
     from driftline.data.reading import read_data
+    from driftline.noise.standard import named_family
     from driftline.storage import check_can_save
 
+    family = named_family(noise)
     check_can_save(output)
     rows = read_data(data, column_names(columns))
     if exact:
-        dl.Empirical(rows).save(output)
+        dl.Empirical(rows, noise=family).save(output)
         typer.echo(f"Saved {output}, the exact model of {len(rows):,} rows; it contains them.", err=True)
         return
 
-    model = dl.fit(rows, seconds=seconds, steps=steps, seed=seed)
+    model = dl.fit(rows, seconds=seconds, steps=steps, seed=seed, noise=family)
     model.save(output)
     done = model.training
     ending = ", then stopped because held-out rows no longer improved" if done["stopped_early"] else ""

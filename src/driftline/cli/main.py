@@ -10,13 +10,15 @@ from driftline import __version__
 from driftline.cli.bench import bench
 from driftline.cli.demo import demo
 from driftline.cli.fit import fit
+from driftline.cli.plot import plot
+from driftline.cli.rows import decode, encode, likelihood
 from driftline.cli.sample import sample
 from driftline.errors import InputError
 
 _INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, fit, sample, bench):
+for command in (demo, fit, sample, likelihood, encode, decode, plot, bench):
     app.command()(command)
 
 

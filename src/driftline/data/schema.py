@@ -35,6 +35,10 @@ class Schema:
         return cls(names, tuple(map(str, frame.dtypes)))
 
     @classmethod
+    def of_floats(cls, names: tuple[str | int, ...]) -> Self:
+        return cls(names, ("float64",) * len(names))
+
+    @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         return cls(tuple(settings["names"]), tuple(settings["dtypes"]))
 

@@ -1,18 +1,32 @@
 """The map between a user's columns and the working space of a fitted model."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from driftline.tensors import fixed_subset, flat, row_groups
+from driftline.tensors import fixed_subset, flat, result_dtype, row_groups
 
 _MOST_ATOMS = 16
 _LEAST_ATOM_ROWS = 8
 _LEAST_ATOM_SHARE = 0.01
 _LEAST_POINT_SHARE = 0.04
 _MOST_ROWS_SEARCHED = 10_000
+
+
+class Cells(NamedTuple):
+    """Data in a model's working space.
+
+    Attributes:
+        lengths: Of each value's cell, 0 for a continuous value; ``None`` if every column is continuous.
+        log_volume: ``(batch,)``, what turns a working log density into the data's log likelihood. It is minus
+            infinity for a row that the model can never give.
+    """
+
+    middles: Tensor
+    lengths: Tensor | None
+    log_volume: Tensor
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,24 @@ class ColumnTransform:
         transform = cls(centre, scale, whole, lowest < 0, *table)
         middles = values.div_(divisor).float().contiguous()
         return transform, middles, lengths.div_(divisor.float()).contiguous() if lengths.any() else None
+
+    def cells(self, data: Tensor) -> Cells:
+        """The inverse of :meth:`restore`, for points ``(batch, *event)`` in the user's units."""
+        values, varies = flat(data).double(), self.scale > 0
+        position, lengths = values, (self.whole & varies).double().expand_as(values)
+        for atom, width in zip(self.atoms, self.widths, strict=True):
+            # Float32 data holds its atoms rounded.
+            side = (flat(data) - atom.to(data.dtype) if data.is_floating_point() else values - atom).sign().double()
+            position, lengths = position + width * (side + 1) / 2, lengths + width * (side == 0)
+        scale = self.scale.where(varies, 1.0)
+        middles = ((position - self.centre) / scale).masked_fill(~varies, 0)
+        rounding = 4 * torch.finfo(result_dtype(data)).eps * values.abs() + 1e-9 * self.scale
+        possible = ((self.restore(middles) - values).abs() <= rounding).all(1)
+        log_volume = (lengths.masked_fill(lengths == 0, 1) / scale).log().sum(1).masked_fill(~possible, -torch.inf)
+        discrete = bool((self.whole & varies).any()) or len(self.atoms) > 0
+        return Cells(
+            middles.reshape(data.shape), (lengths / scale).reshape(data.shape) if discrete else None, log_volume
+        )
 
     def restore(self, x: Tensor) -> Tensor:
         """Working points ``(batch, *event)`` as float64 values in the user's units."""

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from driftline.flow.method import GridLike, Method, rows_at_once
-from driftline.models.base import Model, check_model
-from driftline.solvers.rule import Solver
-from driftline.tensors import Points, Time, as_time, result_dtype, spans, working_dtype
+from driftline.flow.method import Method, Options
+from driftline.models.base import Model
+from driftline.tensors import Points, Time, as_time, result_dtype, working_dtype
 
 _DEFAULT_CALLS = 128
 
@@ -34,56 +34,41 @@ class Trajectory:
         return torch.stack([self.model.denoise(x, t) for x, t in zip(self.points, self.times, strict=True)])
 
 
-def transport(
-    model: Model,
-    x: Points,
-    start: Time,
-    end: Time,
-    *,
-    solver: str | Solver | None = None,
-    grid: GridLike | None = None,
-    calls: int | None = None,
-    tolerance: float | None = None,
-    batch_size: int | None = None,
-) -> Tensor:
+def transport(model: Model, x: Points, start: Time, end: Time, **options: Unpack[Options]) -> Tensor:
     """Carry points along the flow from time ``start`` to time ``end``, in either direction.
 
     Args:
         x: ``(batch, *event)``, in the model's working space.
         start: A number or ``(batch,)``, as is ``end``.
-        solver: A name in ``solvers.SOLVERS``, or a step rule.
-        grid: A name in ``solvers.GRIDS``, a ``Grid``, or the times themselves.
-        calls: The most model calls that a point may take; 128 by default.
-        tolerance: The error allowed in each adaptive step, in place of ``calls``.
-        batch_size: How many points are integrated together.
+        options: ``solver``, ``grid``, ``calls`` (128 by default), ``tolerance``, ``eta``, ``seed``, ``batch_size``.
     """
-    check_model(model)
-    method = Method.of(solver, grid, calls, tolerance, default_calls=_DEFAULT_CALLS)
-    x = model.as_points(x)
-    ends = as_time(start, "start", x), as_time(end, "end", x)
+    method = Method.of(model, options, default_calls=_DEFAULT_CALLS)
+    x, ends = _checked(model, x, start, end)
 
     def carry(rows: slice) -> Tensor:
         first, last = (t[rows] if t.ndim else t for t in ends)
-        return method.arrive(model, x[rows], first, last, working_dtype(x)).to(result_dtype(x))
+        return method.arrive(x[rows], first, last, working_dtype(x), rows.start).to(result_dtype(x))
 
-    return torch.cat([carry(rows) for rows in spans(len(x), rows_at_once(model, batch_size))])
+    return torch.cat([carry(rows) for rows in method.batches(len(x))])
 
 
-def trajectory(
-    model: Model,
-    x: Points,
-    start: Time,
-    end: Time,
-    *,
-    solver: str | Solver | None = None,
-    grid: GridLike | None = None,
-    calls: int | None = None,
-    tolerance: float | None = None,
-) -> Trajectory:
-    """As :func:`transport`, keeping every step."""
-    check_model(model)
-    method = Method.of(solver, grid, calls, tolerance, default_calls=_DEFAULT_CALLS)
-    x = model.as_points(x)
-    steps = method.follow(model, x, as_time(start, "start", x), as_time(end, "end", x), working_dtype(x))
+def trajectory(model: Model, x: Points, start: Time, end: Time, **options: Unpack[Options]) -> Trajectory:
+    """As :func:`transport`, keeping every step. All the points are integrated together."""
+    method = Method.of(model, options, default_calls=_DEFAULT_CALLS)
+    x, ends = _checked(model, x, start, end)
+    steps = method.follow(x, ends[0], ends[1], working_dtype(x))
     times, points = zip(*((t, point.to(result_dtype(x))) for t, point in steps), strict=True)
     return Trajectory(torch.stack(torch.broadcast_tensors(*times)).to(working_dtype(x)), torch.stack(points), model)
+
+
+def check_has_trajectory(model: Model, x: Tensor, t: Tensor) -> None:
+    """Solvers may stray to where the density is 0, but no trajectory starts there."""
+    if model.exact and model.noise.is_bounded(model.event_shape):
+        model.drift(x, t)
+
+
+def _checked(model: Model, x: Points, start: Time, end: Time) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    points = model.as_points(x)
+    ends = as_time(start, "start", points), as_time(end, "end", points)
+    check_has_trajectory(model, points, ends[0])
+    return points, ends

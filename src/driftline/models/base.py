@@ -12,9 +12,11 @@ from torch import Tensor
 
 from driftline import storage
 from driftline.data.schema import Schema, is_frame
+from driftline.data.transform import Cells
 from driftline.errors import InputError
 from driftline.moments import Moments
-from driftline.noise import Family, Gaussian
+from driftline.noise import Family, Gaussian, ScaleFamily
+from driftline.noise.standard import family_name, is_gaussian, require_gaussian
 from driftline.scales import Scales
 from driftline.tensors import (
     Points,
@@ -40,6 +42,7 @@ class Model(ABC):
         dtype: The precision in which it is sampled.
         moments: The data's mean and covariance, from which sampling starts.
         singular: Whether the data has no density, so that the drift diverges at ``t = 0``.
+        exact: Whether its calls, ``log_density`` among them, are closed forms.
         schema: The columns of the data frame that it was made from, if any.
     """
 
@@ -48,6 +51,7 @@ class Model(ABC):
     device: torch.device
     noise: Family = Gaussian()
     singular: bool = False
+    exact: bool = False
     schema: Schema | None = None
 
     @property
@@ -63,11 +67,32 @@ class Model(ABC):
         return self._call(self._denoise, x, t)
 
     def drift(self, x: Points, t: Time) -> Tensor:
-        r"""Velocity of the probability flow, :math:`v = (x - D(x, t)) / t`."""
+        r"""The flow's velocity, :math:`v = E[w(x - z, t) \mid x]`, or ``(x - D) / t`` for a scale family."""
         return self._call(self._drift, x, t)
 
+    def steer(self, x: Tensor, t: Tensor) -> Tensor:
+        """The drift as solvers see it: also defined where the density is 0, since a step can overshoot to there."""
+        return self.drift(x, t)
+
+    def land(self, x: Tensor) -> Tensor:
+        """Where points that have nearly reached ``t = 0`` end, if the model is singular."""
+        return self.denoise(x, 0)
+
+    def denoiser_rate(self, x: Points, t: Time) -> Tensor:
+        r"""The material derivative :math:`(\partial_t + v \cdot \nabla) D`: its change along the flow."""
+        return self._call(self._denoiser_rate, x, t)
+
+    def curvature(self, x: Points, t: Time) -> Tensor:
+        """The second time derivative of the trajectory through ``x``."""
+        return self._call(self._curvature, x, t)
+
+    @property
+    def smooth(self) -> bool:
+        """Whether a fixed grid is known to suit its flow. If not, steps are adaptive by default."""
+        return is_gaussian(self.noise) or (isinstance(self.noise, ScaleFamily) and not self.exact)
+
     def score(self, x: Points, t: Time) -> Tensor:
-        r""":math:`\nabla \log \rho = (D(x, t) - x) / t^2`."""
+        r""":math:`\nabla \log \rho`, which is ``(D - x) / t²`` for Gaussian noise."""
         return self._call(self._score, x, t)
 
     def log_density(self, x: Points, t: Time) -> Tensor:
@@ -80,13 +105,15 @@ class Model(ABC):
         schema = self.schema and asdict(self.schema)
         if not any(parent.is_file() for parent in folder.parents):
             folder.parent.mkdir(parents=True, exist_ok=True)
-        storage.write(folder, storage.State(state.settings | {"schema": schema}, state.tensors))
+        storage.write(
+            folder, storage.State(state.settings | {"noise": family_name(self.noise), "schema": schema}, state.tensors)
+        )
 
     def to(self, device: torch.device | str) -> Self:
         """This model on another device."""
         state = self._state()
         tensors = {name: tensor.to(device) for name, tensor in state.tensors.items()}
-        moved = self._from_state(storage.State(state.settings, tensors))
+        moved = self._from_state(storage.State(state.settings, tensors), self.noise)
         moved.schema = self.schema
         return moved
 
@@ -103,8 +130,17 @@ class Model(ABC):
         return points.to(self.device)
 
     def to_data(self, x: Tensor) -> Tensor:
-        """Points of the working space at ``t = 0``, in the units and dtype of the user's data."""
-        return x.to(self.dtype)
+        """Points of the working space at ``t = 0``, in the units of the user's data."""
+        return x
+
+    def cells(self, data: Tensor) -> Cells:
+        """Checked points in the user's units, in the working space."""
+        return Cells(data.to(working_dtype(data)), None, data.new_zeros(len(data), dtype=torch.float64))
+
+    @property
+    def data_dtype(self) -> torch.dtype:
+        """The dtype of its samples."""
+        return self.dtype
 
     def _call(self, method: Callable[[Tensor, Tensor], Tensor], x: Points, t: Time, per_row: bool = False) -> Tensor:
         points = self.as_points(x)
@@ -117,21 +153,38 @@ class Model(ABC):
     def _denoise(self, x: Tensor, t: Tensor) -> Tensor: ...
 
     def _drift(self, x: Tensor, t: Tensor) -> Tensor:
-        y, still = x - self._denoise(x, t), t == 0
-        if not untracked(still).any():
+        return self._drift_given(self._denoise(x, t), x, t)
+
+    def _drift_given(self, denoised: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        """The drift from the denoiser, for noise whose own drift is affine."""
+        y, still = x - denoised, t == 0
+        if not untracked(still).any() or not self.noise.vanishes(self.event_shape):
             return self.noise.drift(y, t)
         still_rows = per_sample(still, x).bool()
-        rounding = 16 * torch.finfo(x.dtype).eps * (x.abs() + self.scales.coarse)
-        if untracked(still_rows & (y.abs() > rounding)).any():
+        rounding = 16 * torch.finfo(x.dtype).eps * (x.abs() + self.moments.widest)
+        if untracked(still_rows & ((y - self.noise.at(0 * y, t)).abs() > rounding)).any():
             raise InputError("at t = 0, x is off this model's data and has no drift; use a time above 0")
-        return self.noise.drift(y.masked_fill(still_rows, 0), t.masked_fill(still, 1))
+        return self.noise.drift(y, t.masked_fill(still, 1)).masked_fill(still_rows, 0)
 
     def _score(self, x: Tensor, t: Tensor) -> Tensor:
+        require_gaussian(self.noise, "the score from a denoiser")
         self._require_noise(t, "score")
         return -self._drift(x, t) / per_sample(t, x)
 
+    def _denoiser_rate(self, x: Tensor, t: Tensor) -> Tensor:
+        return self._along_flow(self._denoise, x, t)
+
+    def _curvature(self, x: Tensor, t: Tensor) -> Tensor:
+        return self._along_flow(self._drift, x, t)
+
+    def _along_flow(self, method: Callable[[Tensor, Tensor], Tensor], x: Tensor, t: Tensor) -> Tensor:
+        if self.singular:
+            self._require_noise(t, "derivative")
+        point = x.contiguous(), t.contiguous()
+        return torch.func.jvp(method, point, (self._drift(x, t).to(x.dtype), torch.ones_like(point[1])))[1]
+
     def _log_density(self, x: Tensor, t: Tensor) -> Tensor:
-        raise InputError(f"a {type(self).__name__} model has no closed-form log density; only exact models do")
+        raise InputError(f"a {type(self).__name__} model has no closed-form log density; use log_likelihood")
 
     def _require_noise(self, t: Tensor, quantity: str) -> None:
         if untracked(t == 0).any():
@@ -141,7 +194,7 @@ class Model(ABC):
         raise InputError(f"a {type(self).__name__} model cannot be saved or moved; only driftline's own can")
 
     @classmethod
-    def _from_state(cls, state: storage.State) -> Self:
+    def _from_state(cls, state: storage.State, noise: Family) -> Self:
         raise NotImplementedError
 
 

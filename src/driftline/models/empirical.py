@@ -1,20 +1,23 @@
 """The exact model of a finite set of points."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from driftline.data.schema import rows_and_schema
 from driftline.errors import InputError
-from driftline.kernels import PointSet, posterior
+from driftline.kernels import PointSet, expectation, posterior
 from driftline.models.base import Model
 from driftline.moments import Moments, weighted_mean
 from driftline.noise import Family, Gaussian
+from driftline.noise.standard import check_family, is_gaussian
 from driftline.scales import Scales, spacing
 from driftline.storage import State
-from driftline.tensors import Points, as_weights, flat, is_tracked, result_dtype
+from driftline.tensors import Points, as_weights, flat, is_tracked, per_sample, result_dtype, untracked
 
 
 class Empirical(Model):
@@ -25,17 +28,18 @@ class Empirical(Model):
     Args:
         data: ``(count, *event)``, or a numeric data frame.
         weights: ``(count,)``, in any scale; equal by default.
+        noise: Any family. Gaussian noise has kernels of its own, which are far faster.
     """
 
-    singular = True
+    exact = True
 
     def __init__(self, data: Points, weights: Points | None = None, noise: Family = Model.noise) -> None:
-        if not isinstance(noise, Gaussian):
-            raise InputError(f"noise is {noise!r}; Empirical takes driftline.noise.Gaussian()")
+        check_family(noise)
         self.data, self.schema = rows_and_schema(data)
         self.weights = None if weights is None else as_weights(weights, self.data)
         self.noise, self.event_shape = noise, tuple(self.data.shape[1:])
         self.dtype, self.device = result_dtype(self.data), self.data.device
+        self.singular = noise.vanishes(self.event_shape)
 
         points, shares = flat(self.data), None
         if self.weights is not None:
@@ -57,20 +61,90 @@ class Empirical(Model):
     @cached_property
     def scales(self) -> Scales:
         fine = spacing(self._set.points.detach()) / 4
-        return Scales.of(fine=fine, coarse=self._moments.widest, radius=self._set.layout.radius)
+        return Scales.of(fine=fine, coarse=self._moments.widest, radius=self._set.layout.radius).under(
+            self.noise, self.event_shape
+        )
 
-    def _denoise(self, x: Tensor, t: Tensor) -> Tensor:
-        return posterior(self._set, flat(x), t).mean.reshape(x.shape)
+    def steer(self, x: Tensor, t: Tensor) -> Tensor:
+        if is_gaussian(self.noise):
+            return self.drift(x, t)
+        return self._call(partial(self._drift, anywhere=True), x, t)
+
+    def land(self, x: Tensor) -> Tensor:
+        return self._nearest(x, x.new_zeros(len(x), dtype=torch.float64)) + self.noise.at(0 * x, x.new_zeros(len(x)))
+
+    def _nearest(self, x: Tensor, t: Tensor) -> Tensor:
+        """The data point whose noise is centred nearest to each row."""
+        centred = flat(x - self.noise.at(torch.zeros_like(x), t))
+        return posterior(self._set, centred, torch.zeros_like(t)).mean.reshape(x.shape).to(x.dtype)
+
+    def _denoise(self, x: Tensor, t: Tensor, anywhere: bool = False) -> Tensor:
+        if is_gaussian(self.noise):
+            return posterior(self._set, flat(x), t).mean.reshape(x.shape)
+        return self._expect(None, x, t, partial(self._nearest, x, t) if anywhere else None)
+
+    def _drift(self, x: Tensor, t: Tensor, anywhere: bool = False) -> Tensor:
+        if self.noise.affine:
+            return self._drift_given(self._denoise(x, t, anywhere), x, t)
+
+        def towards_nearest() -> Tensor:
+            return self.noise.drift(x - self._nearest(x, t), self._above_zero(t))
+
+        return self._expect(self.noise.drift, x, t, towards_nearest if anywhere else None)
+
+    def _score(self, x: Tensor, t: Tensor) -> Tensor:
+        if is_gaussian(self.noise):
+            return super()._score(x, t)
+        self._require_noise(t, "score")
+        return self._expect(torch.func.grad(lambda y, t: self.noise.log_density(y, t).sum()), x, t)
 
     def _log_density(self, x: Tensor, t: Tensor) -> Tensor:
-        self._require_noise(t, "density")
+        if self.singular:
+            self._require_noise(t, "density")
+        if not is_gaussian(self.noise):
+            return expectation(self._set, self.noise, x, t)[1]
         sums = posterior(self._set, flat(x), t)
         return sums.log_mass + Gaussian.log_density_at(sums.offset, t, flat(x).shape[1])
 
+    def _denoiser_rate(self, x: Tensor, t: Tensor) -> Tensor:
+        if not is_gaussian(self.noise):
+            return super()._denoiser_rate(x, t)
+        self._require_noise(t, "derivative")
+
+        def third_moment_less_covariance(y: Tensor, t: Tensor, mean: Tensor) -> Tensor:
+            # With d = z - D, the rate is E[d (|d|² - d · (x - D))] / t³, and x - D is the mean of y.
+            deviation = mean - y
+            return -deviation * per_sample(flat(deviation * y).sum(1) / t**3, y)
+
+        mean = expectation(self._set, self.noise, x, t, lambda y, _: y)[0]
+        return expectation(self._set, self.noise, x, t, third_moment_less_covariance, mean)[0]
+
+    def _curvature(self, x: Tensor, t: Tensor) -> Tensor:
+        if not is_gaussian(self.noise):
+            return super()._curvature(x, t)
+        return -self._denoiser_rate(x, t) / per_sample(t, x.double())
+
+    def _above_zero(self, t: Tensor) -> Tensor:
+        """Times with 0 replaced by one at which the limit is reached."""
+        return t.masked_fill(t == 0, 1e-9 * self.scales.fine) if self.singular and untracked(t == 0).any() else t
+
+    def _expect(
+        self, of: Callable[..., Tensor] | None, x: Tensor, t: Tensor, elsewhere: Callable[[], Tensor] | None = None
+    ) -> Tensor:
+        """A posterior mean. Where the density is 0 there is none, and ``elsewhere`` stands in if it is given."""
+        mean, log_density = expectation(self._set, self.noise, x, self._above_zero(t), of)
+        empty = log_density.isinf()
+        if not untracked(empty).any():
+            return mean
+        if elsewhere is None:
+            row = int(untracked(empty).nonzero()[0, -1])
+            raise InputError(f"x, row {row}, lies where the density is 0, so it has no posterior; use a larger time")
+        return mean.where(~per_sample(empty, x).bool(), elsewhere())
+
     def _state(self) -> State:
         weights = {} if self.weights is None else {"weights": self.weights}
-        return State({"kind": "empirical", "noise": "gaussian"}, {"data": self.data} | weights)
+        return State({"kind": "empirical"}, {"data": self.data} | weights)
 
     @classmethod
-    def _from_state(cls, state: State) -> Self:
-        return cls(state.tensors["data"], state.tensors.get("weights"))
+    def _from_state(cls, state: State, noise: Family) -> Self:
+        return cls(state.tensors["data"], state.tensors.get("weights"), noise)

@@ -7,20 +7,34 @@ import torch
 
 from driftline import storage
 from driftline.data.schema import Schema
+from driftline.errors import InputError
 from driftline.models.base import Model
 from driftline.models.empirical import Empirical
 from driftline.models.mixture import GaussianMixture
 from driftline.models.neural import Fitted
+from driftline.noise import Family
+from driftline.noise.standard import CUSTOM, family_name, named_family
 
 _KINDS: dict[str, type[Model]] = {"empirical": Empirical, "mixture": GaussianMixture, "fitted": Fitted}
 
 
-def load(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Model:
-    """Open a folder that ``model.save`` or ``driftline fit`` wrote. No code from it is run."""
+def load(
+    path: str | os.PathLike[str], *, device: torch.device | str | None = None, noise: Family | None = None
+) -> Model:
+    """Open a folder that ``model.save`` or ``driftline fit`` wrote. No code from it is run.
+
+    Args:
+        noise: The family that the model was made with, if it is your own. Being code, it was not saved.
+    """
     folder = Path(path)
     state = storage.read(folder)
+    saved = state.settings.get("noise", "gaussian")
+    if saved == CUSTOM and noise is None:
+        raise InputError(f'"{folder}" was made with a noise family of your own; pass it as load(path, noise=...)')
+    if noise is not None and family_name(noise) != saved:
+        raise InputError(f'"{folder}" was made with {saved} noise, not {family_name(noise)}; leave out noise')
     try:
-        model = _KINDS[state.settings["kind"]]._from_state(state)
+        model = _KINDS[state.settings["kind"]]._from_state(state, noise or named_family(saved))
         if state.settings["schema"] is not None:
             model.schema = Schema.from_settings(state.settings["schema"])
     except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:

@@ -1,6 +1,7 @@
 """The exact model of a Gaussian mixture."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Self
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from driftline.errors import InputError
 from driftline.models.base import Model
 from driftline.moments import Moments
+from driftline.noise import Family
 from driftline.scales import Scales, spacing
 from driftline.storage import State
 from driftline.tensors import TILE, Points, as_tensor, as_weights, is_tracked, result_dtype, spans
@@ -23,6 +25,8 @@ class GaussianMixture(Model):
         covariances: ``(k, n, n)``, symmetric and positive semidefinite.
         weights: ``(k,)``, in any scale; equal by default.
     """
+
+    exact = True
 
     def __init__(self, means: Points, covariances: Points, weights: Points | None = None) -> None:
         self.means = as_tensor(means, "means")
@@ -82,13 +86,37 @@ class GaussianMixture(Model):
     def _shares(self) -> Tensor:
         return self.weights / self.weights.sum()
 
-    def _density_and_score(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        densities, scores = [], []
+    def _denoiser_rate(self, x: Tensor, t: Tensor) -> Tensor:
+        return -t[:, None] * self._curvature(x, t)
+
+    def _curvature(self, x: Tensor, t: Tensor) -> Tensor:
+        if self.singular:
+            self._require_noise(t, "derivative")
+        parts = []
+        for rows, log_joint, solved in self._components(x, t):
+            # The posterior's (m₃ - C(x - D)) / t⁴, with each component's mean x - t² solved and covariance
+            # t² - t⁴ (Σ + t²)⁻¹ put in, and the powers of t cancelled so that it holds down to t = 0.
+            shares, variance = log_joint.softmax(0)[..., None], t[rows].square()
+            mean = (shares * solved).sum(0)
+            deviation = mean - solved
+            traces = (self._variances[:, None] + variance[:, None]).reciprocal().sum(2, keepdim=True)
+            moments = deviation * ((deviation * solved).sum(2, keepdim=True) + traces)
+            moments = moments + self._solve(2 * deviation - mean, variance)[0]
+            parts.append(mean + variance[:, None] * (shares * moments).sum(0))
+        return torch.cat(parts)
+
+    def _components(self, x: Tensor, t: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """For a few rows at a time, each component's log joint density and its ``(Σ + t²I)⁻¹ (x - μ)``."""
         for rows in spans(len(x), TILE // 4 // self.means.numel()):
             offsets = x[rows].double() - self.means.double()[:, None]
             solved, log_determinants = self._solve(offsets, t[rows].square())
-            log_joint = self._shares().log()[:, None] - ((offsets * solved).sum(2) + log_determinants) / 2
-            densities.append(log_joint.logsumexp(0) - x.shape[1] / 2 * math.log(2 * math.pi))
+            energy = (offsets * solved).sum(2) + log_determinants + x.shape[1] * math.log(2 * math.pi)
+            yield rows, self._shares().log()[:, None] - energy / 2, solved
+
+    def _density_and_score(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        densities, scores = [], []
+        for _, log_joint, solved in self._components(x, t):
+            densities.append(log_joint.logsumexp(0))
             scores.append(-(log_joint.softmax(0)[..., None] * solved).sum(0))
         return torch.cat(densities), torch.cat(scores)
 
@@ -107,7 +135,7 @@ class GaussianMixture(Model):
         return State({"kind": "mixture"}, tensors)
 
     @classmethod
-    def _from_state(cls, state: State) -> Self:
+    def _from_state(cls, state: State, noise: Family) -> Self:
         return cls(**state.tensors)
 
 

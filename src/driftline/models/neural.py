@@ -1,19 +1,23 @@
 """Models whose denoiser is a network."""
 
+import math
 from dataclasses import asdict
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from driftline.data.transform import ColumnTransform
+from driftline.data.transform import Cells, ColumnTransform
+from driftline.errors import InputError
 from driftline.models.base import Model
 from driftline.moments import Moments
 from driftline.nets.mlp import MLP, Architecture
-from driftline.nets.parameterisation import Parameterisation, SmoothedNoise
+from driftline.nets.parameterisation import Parameterisation, SmoothedNoise, estimate_noise
+from driftline.noise import Family
+from driftline.noise.standard import is_gaussian, require_gaussian
 from driftline.scales import Scales
 from driftline.storage import State, grouped
-from driftline.tensors import per_sample
+from driftline.tensors import per_sample, working_dtype
 
 
 class Neural(Model):
@@ -74,17 +78,51 @@ class Fitted(Neural):
         transform: ColumnTransform,
         data_dtype: torch.dtype,
         training: dict[str, int],
+        noise: Family,
     ) -> None:
         super().__init__(network.requires_grad_(False), parameterisation, event_shape, moments, scales)
-        self.transform, self.data_dtype, self.training = transform, data_dtype, training
+        self.transform, self._data_dtype, self.training, self.noise = transform, data_dtype, training, noise
+
+    @property
+    def data_dtype(self) -> torch.dtype:
+        return self._data_dtype
 
     def to_data(self, x: Tensor) -> Tensor:
-        return self.transform.restore(x).to(self.data_dtype)
+        return self.transform.restore(x)
+
+    def cells(self, data: Tensor) -> Cells:
+        middles, lengths, log_volume = self.transform.cells(data)
+        # The network keeps a constant column as a thin Gaussian, whose density is no part of the data's.
+        constants = int((self.transform.scale == 0).sum())
+        thin = math.log(self.parameterisation.smoothing * math.sqrt(2 * math.pi))
+        if constants and not is_gaussian(self.noise):
+            thin = math.nan
+        return Cells(middles.to(working_dtype(data)), lengths, log_volume + constants * thin)
+
+    def _denoise(self, x: Tensor, t: Tensor) -> Tensor:
+        if is_gaussian(self.noise):
+            return super()._denoise(x, t)
+        if not self.noise.affine:
+            raise InputError("this noise's drift is not affine, so the network learnt no denoiser; use drift")
+        level = self._level(x, t)
+        return x - per_sample(t / level, x) ** 2 * estimate_noise(self.network, self.noise, x, level)
+
+    def _drift(self, x: Tensor, t: Tensor) -> Tensor:
+        if is_gaussian(self.noise):
+            return super()._drift(x, t)
+        level = self._level(x, t)
+        return per_sample(t / level, x) * self.noise.drift(estimate_noise(self.network, self.noise, x, level), level)
+
+    def _score(self, x: Tensor, t: Tensor) -> Tensor:
+        require_gaussian(self.noise, "the score from a network")
+        return super()._score(x, t)
+
+    def _level(self, x: Tensor, t: Tensor) -> Tensor:
+        return self.parameterisation.coefficients(t).t_net.to(x.dtype)
 
     def _state(self) -> State:
         settings = {
             "kind": "fitted",
-            "noise": "gaussian",
             "network": {"kind": "mlp"} | asdict(self.network.architecture),
             "smoothing": self.parameterisation.smoothing,
             "event_shape": self.event_shape,
@@ -96,7 +134,7 @@ class Fitted(Neural):
         return State(settings, parts)
 
     @classmethod
-    def _from_state(cls, state: State) -> Self:
+    def _from_state(cls, state: State, noise: Family) -> Self:
         settings, moments = state.settings, Moments(**state.group("moments"))
         architecture = Architecture(**{key: value for key, value in settings["network"].items() if key != "kind"})
         network = MLP(architecture, moments).to(moments.mean.device)
@@ -110,6 +148,7 @@ class Fitted(Neural):
             ColumnTransform(**state.group("transform")),
             _DTYPES[settings["data_dtype"]],
             settings["training"],
+            noise,
         )
 
 

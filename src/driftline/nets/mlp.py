@@ -18,12 +18,16 @@ _ROW_MULTIPLE = 64
 
 @dataclass(frozen=True)
 class Architecture:
-    """An MLP's size. Its Fourier features have ``waves`` frequencies, from 1 to ``top_frequency``."""
+    """An MLP's size. Its Fourier features have ``waves`` frequencies, from 1 to ``top_frequency``.
+
+    For noise with heavy tails, ``reach`` is the data's largest coordinate. Whatever lies well past it is noise.
+    """
 
     width: int
     depth: int
     waves: int
     top_frequency: float
+    reach: float | None = None
 
 
 class MLP(nn.Module):
@@ -69,6 +73,9 @@ class MLP(nn.Module):
         # Vector units round a ragged last few rows differently, which would tie a row to its batch size.
         padding = (0, 0, 0, -len(x) % _ROW_MULTIPLE)
         centred, level = pad(flat(x) - self.mean, padding), pad(level[:, None], padding, value=1.0)
+        if self.architecture.reach is not None:
+            bound, whole = self.architecture.reach + 4 * level, centred
+            centred = whole.clamp(-bound, bound)
         along = centred @ axes
         inverse_spread = (variances + level.square()).rsqrt()
         white = along * inverse_spread
@@ -85,6 +92,8 @@ class MLP(nn.Module):
         noise = ((level * white + correction) * inverse_spread) @ axes.T
         if along.shape != centred.shape:
             noise = noise + (centred - along @ axes.T) * level / (self.remainder + level.square())
+        if self.architecture.reach is not None:
+            noise = noise + (whole - centred) / level
         return noise[: len(x)].reshape(x.shape)
 
     def _waves(self, x: Tensor, level: Tensor) -> list[Tensor]:

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from driftline.noise import Family
+from driftline.tensors import per_sample
 
 
 class Coefficients(NamedTuple):
@@ -34,3 +37,9 @@ class SmoothedNoise(Parameterisation):
     def coefficients(self, t: Tensor) -> Coefficients:
         level = (t.square() + self.smoothing**2).sqrt()
         return Coefficients(torch.ones_like(t), torch.ones_like(t), -t.square() / level, level)
+
+
+def estimate_noise(network: nn.Module, noise: Family, x: Tensor, t: Tensor) -> Tensor:
+    """The noise ``y`` in ``x``, of any family, from a network that predicts it centred and at unit size."""
+    centre, spread = noise.centre_and_spread(t, x)
+    return centre + per_sample(spread, x) * network(x - centre, spread)

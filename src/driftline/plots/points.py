@@ -17,13 +17,13 @@ Array: TypeAlias = npt.NDArray[Any]
 
 MOST_POINTS = 200_000
 _MOST_COLUMNS = 6
-_INK = "#17406d"
+INK = "#17406d"
 
 
 def samples_figure(points: Array, names: Sequence[str]) -> Figure:
     """A histogram of one column, a scatter plot of two, or every pair of the first few."""
     shown = min(len(names), _MOST_COLUMNS)
-    limits = [_limits(column) for column in points.T[:shown]]
+    limits = [bulk_limits(column) for column in points.T[:shown]]
     figure = Figure(figsize=(9, 6) if shown <= 2 else (2.2 * shown, 2.2 * shown), layout="constrained")
     if shown == 2:
         panels = {(0, 1): figure.subplots()}
@@ -32,7 +32,7 @@ def samples_figure(points: Array, names: Sequence[str]) -> Figure:
         panels = {(x, y): figure.add_subplot(shown, shown, y * shown + x + 1) for x, y in pairs}
     for (x, y), axes in panels.items():
         if x == y:
-            axes.hist(points[:, x], bins=100 if shown == 1 else 40, range=limits[x], color=_INK)
+            axes.hist(points[:, x], bins=100 if shown == 1 else 40, range=limits[x], color=INK)
         else:
             scatter(axes, points[:, [x, y]])
             axes.set_ylim(limits[y])
@@ -57,7 +57,7 @@ def demo_figure(data: Array, samples: Array, paths: Array) -> Figure:
     panels = figure.subplots(1, 3)
     reach = 1.15 * np.abs(data).max()
     for axes, title, points in zip(panels, ("Data", "Samples", "Trajectories"), (data, samples, samples), strict=True):
-        scatter(axes, points, "#c4ccd6" if axes is panels[2] else _INK)
+        scatter(axes, points, "#c4ccd6" if axes is panels[2] else INK)
         axes.set(title=title, xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", xticks=[], yticks=[])
     colours = colormaps["hsv"](np.arctan2(paths[0, :, 1], paths[0, :, 0]) / (2 * np.pi) + 0.5) * [
         0.8,
@@ -70,18 +70,23 @@ def demo_figure(data: Array, samples: Array, paths: Array) -> Figure:
     return figure
 
 
-def scatter(axes: Axes, points: Array, colour: str = _INK) -> None:
+def scatter(axes: Axes, points: Array, colour: str = INK) -> None:
     """Dots that shrink as they multiply, so that density shows."""
     size = float(np.clip(250 / np.sqrt(max(1, len(points))), 0.8, 5))
     axes.plot(*points.T, ".", markersize=size, markeredgewidth=0, alpha=0.7, color=colour, rasterized=True)
 
 
-def save_png(figure: Figure, path: Path) -> None:
+def by_direction(vectors: Array) -> Array:
+    """A colour for each 2-D vector's direction, dark enough to show on white."""
+    return colormaps["hsv"](np.arctan2(vectors[:, 1], vectors[:, 0]) / (2 * np.pi) + 0.5) * [0.8, 0.8, 0.8, 1]
+
+
+def save_figure(figure: Figure, path: Path) -> None:
     with replacing(path) as draft:
-        figure.savefig(draft, format="png", dpi=150)
+        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=150, bbox_inches="tight")
 
 
-def _limits(column: Array) -> tuple[float, float]:
+def bulk_limits(column: Array) -> tuple[float, float]:
     """A range that a few far outliers cannot stretch until the rest is a blot."""
     low, high = np.quantile(column, [0.01, 0.99])
     near = column[(column >= low - (high - low) / 4) & (column <= high + (high - low) / 4)]

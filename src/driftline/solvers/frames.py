@@ -17,6 +17,14 @@ class Frame:
     def time(self, clock: Tensor) -> Tensor:
         return clock
 
+    def pace(self, t: Tensor) -> Tensor:
+        """The time that passes in one unit of the clock."""
+        return torch.ones_like(t)
+
+    def growth(self, t: Tensor) -> Tensor:
+        """The rate of the log of :meth:`unit`."""
+        return torch.zeros_like(t)
+
     def unit(self, t: Tensor) -> Tensor:
         """The length, among the points, of one unit of the state."""
         return torch.ones_like(t)
@@ -48,6 +56,12 @@ class GaussianFrame(Frame):
     def time(self, clock: Tensor) -> Tensor:
         return self.deviation * clock.tan()
 
+    def pace(self, t: Tensor) -> Tensor:
+        return self.unit(t).square() / self.deviation
+
+    def growth(self, t: Tensor) -> Tensor:
+        return t / self.unit(t).square()
+
     def unit(self, t: Tensor) -> Tensor:
         return (t.square() + self.deviation**2).sqrt()
 
@@ -60,3 +74,36 @@ class GaussianFrame(Frame):
     def slope(self, drift: Tensor, y: Tensor, t: Tensor) -> Tensor:
         scaled = drift * per_sample(self.unit(t) / self.deviation, y)
         return torch.addcmul(scaled, y, per_sample(t / self.deviation, y), value=-1)
+
+
+@dataclass(frozen=True)
+class WithVolume(Frame):
+    """Another frame, for flat points followed by columns that integrate the drift's divergence.
+
+    The state of those columns leaves out the expansion of the frame itself, which is known exactly.
+    """
+
+    inner: Frame
+    dimension: int
+
+    def clock(self, t: Tensor) -> Tensor:
+        return self.inner.clock(t)
+
+    def time(self, clock: Tensor) -> Tensor:
+        return self.inner.time(clock)
+
+    def unit(self, t: Tensor) -> Tensor:
+        return self.inner.unit(t)
+
+    def state(self, x: Tensor, t: Tensor) -> Tensor:
+        n = self.dimension
+        return torch.cat([self.inner.state(x[:, :n], t), x[:, n:] - n * per_sample(self.unit(t).log(), x)], 1)
+
+    def point(self, y: Tensor, t: Tensor) -> Tensor:
+        n = self.dimension
+        return torch.cat([self.inner.point(y[:, :n], t), y[:, n:] + n * per_sample(self.unit(t).log(), y)], 1)
+
+    def slope(self, drift: Tensor, y: Tensor, t: Tensor) -> Tensor:
+        n = self.dimension
+        volume = (drift[:, n:] - n * per_sample(self.inner.growth(t), y)) * per_sample(self.inner.pace(t), y)
+        return torch.cat([self.inner.slope(drift[:, :n], y[:, :n], t), volume], 1)

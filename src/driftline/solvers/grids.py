@@ -129,3 +129,22 @@ def own_times(grid: object) -> Tensor:
     if not ((times.diff() > 0).all() or (times.diff() < 0).all()):
         raise InputError("grid repeats a time or turns back; give strictly rising or strictly falling times")
     return times
+
+
+@dataclass(frozen=True, eq=False)
+class Tabulated(Grid):
+    """A warp given at rising ``knots`` by rising ``values``, and linear between and beyond them."""
+
+    knots: Tensor
+    values: Tensor
+
+    def warp(self, t: Tensor, scales: Scales) -> Tensor:
+        return _interpolate(t, self.knots.to(t), self.values.to(t))
+
+    def unwarp(self, u: Tensor, scales: Scales) -> Tensor:
+        return _interpolate(u, self.values.to(u), self.knots.to(u))
+
+
+def _interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
+    right = torch.bucketize(x.detach().contiguous(), knots).clamp(1, len(knots) - 1)
+    return values[right - 1].lerp(values[right], (x - knots[right - 1]) / (knots[right] - knots[right - 1]))

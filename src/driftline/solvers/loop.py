@@ -42,7 +42,9 @@ def integrate(
     def time_at(clock: Tensor) -> Tensor:
         # Rounding in the frame must neither miss an end nor pass it.
         t = frame.time(clock)
-        exact = high.where(clock == clocks[0].maximum(clocks[-1]), t.detach().clamp(low, high))
+        # Only a stochastic step goes below the lower end, and it means to.
+        floor = low * (clock >= clocks[0].minimum(clocks[-1]) * (1 - 1e-12))
+        exact = high.where(clock == clocks[0].maximum(clocks[-1]), t.detach().clamp(floor, high))
         exact = low.where(clock == clocks[0].minimum(clocks[-1]), exact)
         return exact + (t - t.detach())
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from driftline.tensors import row_groups
-from driftline.training.objective import Rows
-from driftline.training.recipe import Recipe
+from driftline.training.objective import Objective, Rows
 
 _SHARE = 0.1
 _STRIKES = 3
@@ -38,10 +37,10 @@ def _most_held_out(rows: Rows) -> int:
 class HeldOutCheck:
     """Keeps the weights that do best on held-out rows, and says when later ones are clearly worse."""
 
-    def __init__(self, rows: Rows, held_out: Tensor, recipe: Recipe, network: nn.Module) -> None:
-        self._count = len(held_out)
+    def __init__(self, rows: Rows, held_out: Tensor, objective: Objective, network: nn.Module) -> None:
+        self._count, self._objective = len(held_out), objective
         # The same noise at every check, so that two networks are compared on equal terms.
-        self._examples = rows.examples(held_out.repeat(-(-2 * _most_held_out(rows) // self._count)), recipe)
+        self._examples = objective.examples(rows.clean(held_out.repeat(-(-2 * _most_held_out(rows) // self._count))))
         self._best = self._losses(network)
         self._strikes = 0
         self.best_step, self.best_weights = 0, copy.deepcopy(network.state_dict())
@@ -68,4 +67,4 @@ class HeldOutCheck:
     @torch.no_grad()
     def _losses(self, network: nn.Module) -> Tensor:
         """The mean loss of each held-out row."""
-        return self._examples.losses(network).reshape(-1, self._count).mean(0)
+        return self._objective.losses(network, self._examples).reshape(-1, self._count).mean(0)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from driftline.moments import Moments
 from driftline.nets.mlp import Architecture
+from driftline.noise import Family
+from driftline.noise.standard import is_gaussian
 from driftline.scales import Scales, spacing
 
 
@@ -23,7 +25,7 @@ class Recipe:
     learning_rate: float
 
     @classmethod
-    def of(cls, points: Tensor, moments: Moments) -> Self:
+    def of(cls, points: Tensor, moments: Moments, noise: Family, event_shape: tuple[int, ...]) -> Self:
         """The recipe for standardised ``(count, n)`` points."""
         dimension, gap = points.shape[1], spacing(points) or 1.0
         if dimension == 1:
@@ -36,22 +38,24 @@ class Recipe:
         top_frequency = min(0.5 / gap, 300.0)
         waves = min(64, round(14 * math.log(top_frequency))) if top_frequency > 2 else 0
         width = 128 if dimension <= 16 else 256 if dimension <= 128 else 512
-        architecture = Architecture(width, 3, waves, max(top_frequency, 1.0))
+        reach = None if is_gaussian(noise) else float((points - moments.mean).abs().max())
+        architecture = Architecture(width, 3, waves, max(top_frequency, 1.0), reach)
         return cls(
-            scales,
-            min(fine / 4, 2e-3),
+            scales.under(noise, event_shape),
+            noise.time_of(min(fine / 4, 2e-3), event_shape),
             architecture,
             1024 if dimension <= 16 else 512,
             min(0.01, 2.56 / width),
         )
 
-    def levels(self, count: int, generator: torch.Generator) -> Tensor:
-        """Noise levels to train on: log-normal, with 95% between the fine scale and twice the coarse one.
+    def times(self, quantiles: Tensor) -> Tensor:
+        """Times to train on: log-normal, with 95% between the fine scale and twice the coarse one.
 
         A fifth are drawn around the coarse scale instead, where the flow shares out the mass among the modes.
         """
-        normal = torch.randn(count, generator=generator, device=generator.device, dtype=torch.float32)
-        large = torch.empty_like(normal).uniform_(generator=generator) < 0.2
+        large = quantiles > 0.8
+        normal = torch.special.ndtri(torch.where(large, (quantiles - 0.8) / 0.2, quantiles / 0.8).clamp(1e-9, 1 - 1e-9))
         low, high = math.log(self.scales.fine), math.log(2 * self.scales.coarse)
-        logs = torch.where(large, math.log(self.scales.coarse) + normal, (low + high) / 2 + normal * (high - low) / 4)
-        return ((2 * logs).exp() + self.smoothing**2).sqrt()
+        return torch.where(
+            large, math.log(self.scales.coarse) + normal, (low + high) / 2 + normal * (high - low) / 4
+        ).exp()

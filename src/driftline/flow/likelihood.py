@@ -1,0 +1,142 @@
+"""Log likelihood, by integrating the drift's divergence along the flow."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Unpack
+
+import torch
+from torch import Tensor
+
+from driftline.errors import InputError, positive_number, whole_number
+from driftline.flow.divergence import divergence
+from driftline.flow.method import Method, Options
+from driftline.flow.prior import Prior
+from driftline.models.base import Model
+from driftline.noise import Uniform
+from driftline.random import standard_noise
+from driftline.tensors import Points, Time, as_time, flat, working_dtype
+
+_EXACT_DIMENSION = 64
+_DEFAULT_PROBES = 8
+_DEQUANTISATIONS = 4
+_PROBE_NOISE, _CELL_NOISE = 2, 3
+
+
+@dataclass(frozen=True, eq=False)
+class Likelihood:
+    """Each row's log likelihood ``value`` in nats, and the ``stderr`` of its random parts (0 if there are none)."""
+
+    value: Tensor
+    stderr: Tensor
+    dimension: int
+
+    @property
+    def bits_per_dimension(self) -> Tensor:
+        """A code length, if the data is whole numbers or ``bin_width`` was given."""
+        return -self.value / (self.dimension * math.log(2))
+
+
+def log_likelihood(
+    model: Model,
+    x: Points,
+    t: Time | None = None,
+    *,
+    probes: int | None = None,
+    bin_width: float | None = None,
+    **options: Unpack[Options],
+) -> Likelihood:
+    """The log likelihood of data in the user's units or, given ``t``, of working points at that time.
+
+    A discrete value counts with its probability, by a lower bound from uniform points in its cell. A row that the
+    model can never give has minus infinity. The value is differentiable.
+
+    Args:
+        probes: How many random directions estimate the divergence; 0 for the exact trace. The default is exact up
+            to 64 dimensions, and 8 above.
+        bin_width: The step to which continuous data was rounded, such as 2 / 255 for images in [-1, 1].
+        options: Those of ``transport``. Steps are adaptive by default, and the ``seed`` is 0.
+    """
+    accuracy = 1e-6 if getattr(model, "exact", False) else 1e-4
+    method = Method.of(model, {"seed": 0, **options}, default_calls=None, default_tolerance=accuracy)
+    prior, method = Prior.of(method, rising=True, to_zero=t is None)
+    points = model.as_points(x)
+    start, dimension = as_time(0 if t is None else t, "t", points), math.prod(model.event_shape)
+    if model.singular and (start == 0).any():
+        raise InputError("this model's data has no density at t = 0; give a time t above 0, or fit a network")
+    if probes is None:
+        probes = 0 if dimension <= _EXACT_DIMENSION else _DEFAULT_PROBES
+    if whole_number(probes, "probes", least=0) == 1:
+        raise InputError("probes is 1, which gives no standard error; give 2 or more, or 0 for the exact trace")
+    if len(points) and not isinstance(method.grid, Tensor) and start.max() > prior.t:
+        prior = replace(prior, t=float(start.max()))
+    width = None if bin_width is None else positive_number(bin_width, "bin_width")
+
+    def working(data: Tensor, rows: slice, draw: int) -> tuple[Tensor, Tensor | float, bool]:
+        """Working points, the log volume that goes with them, and whether they were drawn at random."""
+
+        def offsets() -> Tensor:
+            return (
+                standard_noise(Uniform(), method.seed, rows, model.event_shape, _CELL_NOISE, draw).to(data.device) / 2
+            )
+
+        if t is not None:
+            if width is not None:
+                raise InputError("bin_width describes data, and t noisy points; give only one")
+            return data.to(working_dtype(data)), 0.0, False
+        middles, lengths, log_volume = model.cells(data)
+        if log_volume.isnan().any():
+            raise InputError("with a constant column, likelihood needs Gaussian noise; fit again without that column")
+        if width is not None:
+            if lengths is not None:
+                raise InputError("this model already treats its discrete values as such; leave out bin_width")
+            middles = model.cells(data + width * offsets()).middles.to(middles.dtype)
+            return middles, log_volume + dimension * math.log(width), True
+        return (
+            middles if lengths is None else middles + (lengths * offsets()).to(middles.dtype),
+            log_volume,
+            lengths is not None,
+        )
+
+    def estimates(rows: slice) -> Tensor:
+        found = []
+        for draw in range(_DEQUANTISATIONS):
+            x, log_volume, drawn = working(points[rows], rows, draw)
+            directions = _probes(method, rows, probes, draw).to(x) if probes else None
+            densities = _log_density(method, prior, x, start[rows] if start.ndim else start, directions)
+            if not drawn:
+                return (densities.T + log_volume).T
+            found.append(densities.mean(1) + log_volume)
+        return torch.stack(found, 1)
+
+    if len(points) == 0:
+        empty = points.new_empty(0, dtype=working_dtype(points))
+        return Likelihood(empty, empty, dimension)
+    values = torch.cat([estimates(rows) for rows in method.batches(len(points))])
+    count = values.shape[1]
+    stderr = values.detach().std(1, correction=int(count > 1)).nan_to_num(0.0) / math.sqrt(count)
+    # Half precision could not hold the hundreds of nats of an image to any use.
+    return Likelihood(values.mean(1).to(working_dtype(points)), stderr.to(working_dtype(points)), dimension)
+
+
+def _probes(method: Method, rows: slice, count: int, draw: int) -> Tensor:
+    """``(count, batch, n)`` random signs, which make the diagonal's share of the trace exact."""
+    shape = (count, math.prod(method.model.event_shape))
+    return standard_noise(Uniform(), method.seed, rows, shape, _PROBE_NOISE, draw).sign().transpose(0, 1)
+
+
+def _log_density(method: Method, prior: Prior, x: Tensor, start: Tensor, probes: Tensor | None) -> Tensor:
+    """``(batch, k)`` estimates of the log density of working points."""
+    model, dimension = method.model, flat(x).shape[1]
+    if model.exact and model.noise.is_bounded(model.event_shape):
+        # At the noise's edges the drift jumps, and no pointwise divergence sees that.
+        return model.log_density(x.double(), start)[:, None]
+
+    def field(state: Tensor, t: Tensor) -> Tensor:
+        def drift(points: Tensor) -> Tensor:
+            return flat(model.drift(points.reshape(x.shape), t))
+
+        return torch.cat(divergence(drift, state[:, :dimension], probes, forward=model.singular), 1)
+
+    state = torch.cat([flat(x), x.new_zeros(len(x), 1 if probes is None else len(probes))], 1)
+    state = method.arrive(state, start, prior.time, x.dtype, field=field)
+    return prior.log_density(state[:, :dimension].reshape(x.shape))[:, None] + state[:, dimension:]

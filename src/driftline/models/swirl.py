@@ -1,0 +1,83 @@
+"""The same marginals by other paths."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from driftline.data.transform import Cells
+from driftline.errors import InputError
+from driftline.models.base import Model, check_model
+from driftline.moments import Moments
+from driftline.scales import Scales
+from driftline.tensors import Points, as_tensor, flat, per_sample, untracked
+
+
+class Swirl(Model):
+    r"""A model whose drift gains :math:`a(t) A \nabla \log \rho`, a flux with no divergence.
+
+    Args:
+        matrix: An antisymmetric ``(n, n)`` matrix ``A``, or a number: that rate of turning in each pair of
+            coordinates.
+        schedule: ``a``, a function of times ``(batch,)``. The default is ``t`` for a number and 1 for a matrix.
+            About a set of points the turning grows as ``a / t²``, so ``a`` must fall with ``t`` to reach ``t = 0``.
+    """
+
+    def __init__(
+        self, model: Model, matrix: Points | float = 1.0, schedule: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        check_model(model)
+        dimension = len(model.moments.mean)
+        if dimension == 1:
+            raise InputError("in one dimension the flow is unique, so nothing can be added; Swirl needs two or more")
+        if model.noise.is_bounded(model.event_shape):
+            raise InputError("bounded noise has edges that a swirl would cross; use noise with unbounded support")
+        given = as_tensor(matrix, "matrix").to(model.device, torch.float64)
+        upper = (torch.arange(dimension - 1, device=model.device) % 2 == 0).double().diag(1)
+        self.matrix = given * (upper.T - upper) if given.ndim == 0 else given
+        if self.matrix.shape != (dimension, dimension) or not torch.allclose(self.matrix, -self.matrix.T):
+            raise InputError(f"matrix must be a number, or {dimension} × {dimension} and equal to minus its transpose")
+        self.model, self.schedule = model, schedule or (torch.clone if given.ndim == 0 else torch.ones_like)
+        for name in ("event_shape", "dtype", "device", "noise", "singular", "exact", "schema"):
+            setattr(self, name, getattr(model, name))
+
+    @property
+    def moments(self) -> Moments:
+        return self.model.moments
+
+    @property
+    def scales(self) -> Scales:
+        return self.model.scales
+
+    @property
+    def smooth(self) -> bool:
+        return False
+
+    @property
+    def data_dtype(self) -> torch.dtype:
+        return self.model.data_dtype
+
+    def land(self, x: Tensor) -> Tensor:
+        return self.model.land(x)
+
+    def to_data(self, x: Tensor) -> Tensor:
+        return self.model.to_data(x)
+
+    def cells(self, data: Tensor) -> Cells:
+        return self.model.cells(data)
+
+    def _denoise(self, x: Tensor, t: Tensor) -> Tensor:
+        return self.model.denoise(x, t)
+
+    def _score(self, x: Tensor, t: Tensor) -> Tensor:
+        return self.model.score(x, t)
+
+    def _log_density(self, x: Tensor, t: Tensor) -> Tensor:
+        return self.model.log_density(x, t)
+
+    def _drift(self, x: Tensor, t: Tensor) -> Tensor:
+        # On the data at t = 0 there is no score, and nothing to turn about.
+        still = (t == 0) & self.singular
+        score = self.model.score(x, t.masked_fill(still, 1) if untracked(still).any() else t)
+        flux = (flat(score) @ self.matrix.T.to(x.dtype)).reshape(x.shape)
+        return self.model.drift(x, t) + per_sample(self.schedule(t) * ~still, x) * flux

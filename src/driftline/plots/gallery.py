@@ -1,0 +1,44 @@
+"""Each figure as a file, and a model that shows it well."""
+
+from pathlib import Path
+
+import torch
+from matplotlib import pyplot
+from matplotlib.animation import PillowWriter
+
+from driftline import plots
+from driftline.files import replacing
+from driftline.models.base import Model
+from driftline.models.empirical import Empirical
+from driftline.noise import Family
+from driftline.noise.standard import is_gaussian
+from driftline.plots.common import require_points
+from driftline.plots.line import TWO_POINTS
+from driftline.plots.points import save_figure
+from driftline.synthetic import mixture, spiral
+
+
+def example(kind: str, noise: Family) -> Model:
+    match kind:
+        case "trajectories" | "families":
+            return Empirical(TWO_POINTS, noise=noise)
+        case "particles":
+            return Empirical([[-1.0, -0.6], [1.0, -0.6], [0.0, 1.1]], noise=noise)
+        case "animation":
+            return Empirical(spiral(1500, 0), noise=noise)
+        case "field" | "curvature" | "solvers" if is_gaussian(noise):
+            return mixture(8, 2, 0)
+    return Empirical(torch.rand(8, 2, generator=torch.Generator().manual_seed(5)) * 4 - 2, noise=noise)
+
+
+def draw(kind: str, model: Model, path: Path) -> None:
+    pyplot.switch_backend("agg")
+    try:
+        result = getattr(plots, kind)(require_points(model, kind).data if kind == "families" else model)
+        if kind != "animation":
+            save_figure(pyplot.gcf(), path)
+            return
+        with replacing(path) as draft:
+            result.save(draft, PillowWriter(fps=14), dpi=80)
+    finally:
+        pyplot.close()

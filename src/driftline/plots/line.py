@@ -1,0 +1,88 @@
+"""Flows in one dimension, drawn against time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+
+from driftline.flow.transport import trajectory
+from driftline.models.base import Model
+from driftline.models.empirical import Empirical
+from driftline.noise import Family, Gaussian, Laplace, StudentT, Uniform
+from driftline.noise.standard import CUSTOM, family_name
+from driftline.plots.common import COLOURS, array, marginal, panel, panels, require_dimension
+from driftline.plots.points import INK
+from driftline.tensors import Points
+
+TWO_POINTS = [[-1.0], [1.0]]
+
+
+@torch.no_grad()
+def trajectories(
+    model: Model | None = None,
+    *,
+    t_max: float | None = None,
+    count: int = 20,
+    tangents: bool = True,
+    ax: Axes | None = None,
+) -> Axes:
+    """Trajectories at even quantiles over the density, by default of the data ±1.
+
+    The tangent at time ``t`` meets ``t = 0`` at the denoiser's value, which tends to the mean as ``t`` grows.
+    """
+    model = model or Empirical(TWO_POINTS)
+    require_dimension(model, 1, "trajectories")
+    ax, t_max = panel(ax, (6.8, 4.4)), t_max or 3 * model.scales.coarse
+    cloud = marginal(model, t_max, 4000)
+    levels = (torch.arange(count).to(cloud) + 0.5) / count
+    path = trajectory(model, cloud.quantile(levels)[:, None], t_max, 0, calls=600, grid="linear", solver="multistep2")
+    times, points = array(path.times), array(path.points[..., 0])
+
+    margin = 0.08 * np.ptp(points)
+    low, high = points.min() - margin, points.max() + margin
+    density = _density(model, cloud, t_max, low, high)
+    ax.imshow(density, extent=(0, t_max, low, high), origin="lower", aspect="auto", cmap="Blues", vmin=0, vmax=1.4)
+    ax.plot(times, points, color=INK, linewidth=0.9)
+    if tangents:
+        ends = path.points[0, [0, count // 4, -1 - count // 4, -1]]
+        feet = ends - t_max * model.drift(ends, t_max)
+        lines = ax.plot([t_max, 0], array(torch.cat([ends, feet], 1)).T, "--", color=COLOURS[1], linewidth=1.2)
+        lines[0].set_label(f"tangents at $t = {t_max:.3g}$")
+        ax.plot(0, float(model.moments.mean), "o", color=COLOURS[1], clip_on=False, zorder=4, label="mean of the data")
+        ax.legend(loc="upper left", frameon=False)
+    ax.set(xlabel="$t$", ylabel="$x$", xlim=(0, t_max), ylim=(low, high))
+    return ax
+
+
+def families(
+    data: Points = TWO_POINTS, noises: Sequence[Family] | None = None, *, axes: Sequence[Axes] | None = None
+) -> list[Axes]:
+    """The same 1-D data under each noise family, side by side."""
+    noises = noises or [Gaussian(), Laplace(), StudentT(3), Uniform()]
+    drawn = panels(axes, len(noises), (3.1, 3.6))
+    limits = []
+    for noise, ax in zip(noises, drawn, strict=True):
+        model, name = Empirical(data, noise=noise), family_name(noise)
+        trajectories(model, t_max=2 * model.scales.coarse, count=16, tangents=False, ax=ax)
+        ax.set_title(type(noise).__name__ if name == CUSTOM else name.capitalize().replace(":", ", df = "))
+        ax.label_outer()
+        ax.locator_params(axis="x", nbins=4, prune="upper")
+        limits.append(ax.get_ylim())
+    for ax in drawn:
+        ax.set_ylim(min(limits, key=lambda ends: ends[1] - ends[0]))
+    return drawn
+
+
+def _density(model: Model, cloud: torch.Tensor, t_max: float, low: float, high: float) -> np.ndarray:
+    """Rows of ``x`` against columns of ``t``, with the fading that mere spreading causes taken out."""
+    if model.exact:
+        x, t = torch.linspace(low, high, 400).to(cloud), torch.linspace(t_max / 600, t_max, 300).to(cloud)
+        pairs = torch.cartesian_prod(x, t)
+        logs = model.log_density(pairs[:, :1], pairs[:, 1]).reshape(len(x), len(t))
+        spread = model.noise.centre_and_spread(t, t[:, None])[1]
+        logs = logs + (spread + (0 if model.singular else model.scales.fine)).log()
+        return array((logs - logs.max()).exp())
+    points = array(trajectory(model, cloud, t_max, 0, grid="linear", calls=120).points[..., 0])[::-1]
+    counts = np.stack([np.histogram(row, 80, (low, high))[0] for row in points], 1)
+    return counts / counts.max(0)
