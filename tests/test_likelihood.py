@@ -136,3 +136,22 @@ def test_an_empty_batch():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(2,), (3, 4)])
+def test_a_networks_own_divergence_is_autograds(shape):
+    model = dl.fit(torch.randn(3000, *shape).tanh(), steps=60)
+    x, t = torch.randn(70, *shape).double().requires_grad_(), torch.logspace(-3, 1, 70).double()
+    drift = model.drift(x, t).flatten(1)
+    rows = (torch.autograd.grad(column.sum(), x, create_graph=True)[0].flatten(1) for column in drift.T)
+    trace = sum(row[:, i] for i, row in enumerate(rows))
+    own = model.drift_and_divergence(x, t)
+    assert_close(own, (drift.reshape(x.shape), trace), atol=1e-5, rtol=1e-5)
+    assert_close(*(torch.autograd.grad(value.sum(), x)[0] for value in (own[1], trace)), atol=1e-4, rtol=1e-4)
+
+
+def test_thin_components_in_small_units_and_float32():
+    wide = mixture(4, 32, 0)
+    model = dl.GaussianMixture(3e-3 * wide.means, 1e-7 * wide.covariances)
+    x = dl.sample(model, 20, seed=0).float()
+    assert_close(dl.log_likelihood(model, x).value, model.log_density(x, 0), atol=1e-3, rtol=0)

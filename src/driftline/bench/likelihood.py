@@ -1,6 +1,6 @@
 """Log likelihood against torchdiffeq's dopri5 with an autograd trace, on the same network."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 
@@ -26,10 +26,11 @@ def run(seed: int, quick: bool) -> Report:
         data = torch.cat(list(sample_batches(mixture(8, dimension, seed), 2000 if quick else 20_000, seed=seed)))
         model = fit(data[batch:], steps=50 if quick else 2000, seed=seed, progress=False)
         x = model.cells(data[:batch]).middles.float()
-        truth = log_likelihood(model, x.double(), 0, tolerance=1e-8).value
+        truth = log_likelihood(model, x.double(), 0, calls=600).value
+        ladders = _ladders(model, x)
         for error in ERRORS[: 1 if quick else None]:
             case: Row = {"dimension": dimension, "rows": batch, "error at most": error}
-            rows.append(case | _compare(model, x, truth, error, budget=0.0 if quick else 3.0))
+            rows.append(case | _compare(ladders, truth, error, budget=0.0 if quick else 3.0))
     method = (
         "Median seconds for the exact-trace likelihood of a fitted network, each side at its cheapest setting whose "
         "mean absolute error in nats is within the bound. The baseline runs in t or in log t, whichever is faster."
@@ -37,21 +38,27 @@ def run(seed: int, quick: bool) -> Report:
     return Report("Likelihood", method, rows)
 
 
-def _compare(model: Model, x: Tensor, truth: Tensor, error: float, budget: float) -> Row:
-    def cheapest(ladder: Iterable[Callable[[], Tensor]]) -> Callable[[], Tensor] | None:
-        return next((run for run in ladder if (run() - truth).abs().mean() <= error), None)
+def _ladders(model: Model, x: Tensor) -> dict[str, list[Callable[[], Tensor]]]:
+    """Each contender's settings, from the cheapest."""
 
     def ours(calls: int) -> Tensor:
         return log_likelihood(model, x, 0, calls=calls).value
 
-    tolerances = [10 ** (-k / 3) for k in range(3, 23)]
-    ladders = {
-        "driftline": (partial(ours, round(8 * 1.2**k)) for k in range(25)),
-        "t": (partial(_dopri5, model, x, tolerance, False) for tolerance in tolerances),
-        "log t": (partial(_dopri5, model, x, tolerance, True) for tolerance in tolerances),
+    tolerances = [10 ** (-k / 3) for k in range(5, 23)]
+    return {
+        "driftline": [partial(ours, round(8 * 1.2**k)) for k in range(25)],
+        "t": [partial(_dopri5, model, x, tolerance, False) for tolerance in tolerances],
+        "log t": [partial(_dopri5, model, x, tolerance, True) for tolerance in tolerances],
     }
-    chosen = {name: run for name, ladder in ladders.items() if (run := cheapest(ladder))}
-    seconds = median_seconds(dict(chosen), budget)
+
+
+def _compare(ladders: dict[str, list[Callable[[], Tensor]]], truth: Tensor, error: float, budget: float) -> Row:
+    for ladder in ladders.values():
+        # What misses this bound also misses the next, which is tighter.
+        while ladder and (ladder[0]() - truth).abs().mean() > error:
+            del ladder[0]
+    chosen = {name: ladder[0] for name, ladder in ladders.items() if ladder}
+    seconds = median_seconds(chosen, budget)
     peer, own = min(seconds.get("t", torch.inf), seconds.get("log t", torch.inf)), seconds.get("driftline", torch.inf)
     return {"driftline": own, "torchdiffeq": peer, "speed-up": peer / own}
 

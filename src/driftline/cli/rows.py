@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Rows = Annotated[Path, typer.Argument(metavar="DATA", help="A .csv, .tsv or .npy file with the model's columns.")]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="A .csv, .tsv or .npy file.")]
-Calls = Annotated[int | None, typer.Option(min=1, metavar="K", help="Model calls for each row. [default: adaptive]")]
+Calls = Annotated[int | None, typer.Option(min=1, metavar="K", help="The most model calls for each row.")]
 
 _ROWS_AT_ONCE = 2048
 

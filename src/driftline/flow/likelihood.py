@@ -14,10 +14,14 @@ from driftline.flow.prior import Prior
 from driftline.models.base import Model
 from driftline.noise import Uniform
 from driftline.random import standard_noise
+from driftline.solvers.grids import LogUniform
 from driftline.tensors import Points, Time, as_time, flat, working_dtype
 
 _EXACT_DIMENSION = 64
 _DEFAULT_PROBES = 8
+_DEFAULT_CALLS = 160
+# From here on, what limits accuracy is thin directions, which expand below the fine scale.
+_CALLS_FOR_THIN_DATA = 80
 _DEQUANTISATIONS = 4
 _PROBE_NOISE, _CELL_NOISE = 2, 3
 
@@ -54,10 +58,14 @@ def log_likelihood(
         probes: How many random directions estimate the divergence; 0 for the exact trace. The default is exact up
             to 64 dimensions, and 8 above.
         bin_width: The step to which continuous data was rounded, such as 2 / 255 for images in [-1, 1].
-        options: Those of ``transport``. Steps are adaptive by default, and the ``seed`` is 0.
+        options: Those of ``transport``. By default a network gets 160 calls, an exact model adaptive steps,
+            and the ``seed`` is 0.
     """
-    accuracy = 1e-6 if getattr(model, "exact", False) else 1e-4
-    method = Method.of(model, {"seed": 0, **options}, default_calls=None, default_tolerance=accuracy)
+    # A network's flow is smooth enough for a grid, which is faster; a closed form may be sharp anywhere.
+    calls = None if getattr(model, "exact", False) else _DEFAULT_CALLS
+    method = Method.of(model, {"seed": 0, **options}, default_calls=calls, default_tolerance=1e-6)
+    if options.get("grid") is None and method.calls >= _CALLS_FOR_THIN_DATA:
+        method = replace(method, grid=LogUniform())
     prior, method = Prior.of(method, rising=True, to_zero=t is None)
     points = model.as_points(x)
     start, dimension = as_time(0 if t is None else t, "t", points), math.prod(model.event_shape)
@@ -135,8 +143,13 @@ def _log_density(method: Method, prior: Prior, x: Tensor, start: Tensor, probes:
         def drift(points: Tensor) -> Tensor:
             return flat(model.drift(points.reshape(x.shape), t))
 
-        return torch.cat(divergence(drift, state[:, :dimension], probes, forward=model.singular), 1)
+        points = state[:, :dimension]
+        if probes is None and (both := model.drift_and_divergence(points.reshape(x.shape), t.expand(len(x)))):
+            return torch.cat([flat(both[0]), both[1][:, None]], 1)
+        directions = None if probes is None else probes.to(state)
+        return torch.cat(divergence(drift, points, directions, forward=model.singular), 1)
 
     state = torch.cat([flat(x), x.new_zeros(len(x), 1 if probes is None else len(probes))], 1)
-    state = method.arrive(state, start, prior.time, x.dtype, field=field)
+    # Closed forms are computed in float64 anyway, and thin components need their input as exact.
+    state = method.arrive(state, start, prior.time, torch.float64 if model.exact else x.dtype, field=field)
     return prior.log_density(state[:, :dimension].reshape(x.shape))[:, None] + state[:, dimension:]

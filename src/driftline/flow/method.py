@@ -150,7 +150,7 @@ class Method:
         if self.grid is None:
             # A network is itself far less accurate than this, and a rough flow takes many steps at each jump.
             default = 1e-5 if dtype != torch.float64 or not model.exact else 1e-10 if model.smooth else 1e-8
-            tolerance = Tolerance(self.tolerance or default, model.scales.fine, torch.finfo(dtype).eps)
+            tolerance = Tolerance(self.tolerance or default, model.scales.fine, torch.finfo(dtype).eps, len(mean))
 
         for t, x in integrate(drift, x, times, solver, frame, tolerance):  # noqa: B020
             yield t, x

@@ -74,6 +74,10 @@ class Model(ABC):
         """The drift as solvers see it: also defined where the density is 0, since a step can overshoot to there."""
         return self.drift(x, t)
 
+    def drift_and_divergence(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Both at once, for checked points and ``(batch,)`` times, if the model has a faster way than autograd."""
+        return None
+
     def land(self, x: Tensor) -> Tensor:
         """Where points that have nearly reached ``t = 0`` end, if the model is singular."""
         return self.denoise(x, 0)

@@ -64,6 +64,27 @@ class GaussianMixture(Model):
         radius = float((means - moments.mean.detach()).norm(dim=1).max() + self._variances.max().sqrt())
         return Scales.of(fine=min(sizes), coarse=moments.widest, radius=radius)
 
+    def drift_and_divergence(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        drifts, divergences = [], []
+        for rows, log_joint, solved in self._components(x, t):
+            shares, level = log_joint.softmax(0), t[rows]
+            mean = (shares[..., None] * solved).sum(0)
+            drifts.append(level[:, None] * mean)
+            divergences.append(
+                level * (shares * (self._traces(level.square()) - (solved - mean).square().sum(2))).sum(0)
+            )
+        return torch.cat(drifts), torch.cat(divergences)
+
+    def _traces(self, noise_variance: Tensor) -> Tensor:
+        """Of each component's ``(Σ + t²I)⁻¹``, ``(k, batch)``."""
+        if is_tracked(self.covariances):
+            return self._totals(noise_variance).inverse().diagonal(dim1=2, dim2=3).sum(2)
+        return (self._variances[:, None] + noise_variance[:, None]).reciprocal().sum(2)
+
+    def _totals(self, noise_variance: Tensor) -> Tensor:
+        identity = torch.eye(self.means.shape[1], dtype=torch.float64, device=self.device)
+        return self.covariances.double()[:, None] + noise_variance[:, None, None] * identity
+
     def _denoise(self, x: Tensor, t: Tensor) -> Tensor:
         if self.singular:
             # The limit at t = 0, a projection onto the nearest component, is reached long before this.
@@ -99,7 +120,7 @@ class GaussianMixture(Model):
             shares, variance = log_joint.softmax(0)[..., None], t[rows].square()
             mean = (shares * solved).sum(0)
             deviation = mean - solved
-            traces = (self._variances[:, None] + variance[:, None]).reciprocal().sum(2, keepdim=True)
+            traces = self._traces(variance)[..., None]
             moments = deviation * ((deviation * solved).sum(2, keepdim=True) + traces)
             moments = moments + self._solve(2 * deviation - mean, variance)[0]
             parts.append(mean + variance[:, None] * (shares * moments).sum(0))
@@ -124,8 +145,7 @@ class GaussianMixture(Model):
         """``(Σ + t²I)⁻¹`` times ``(k, batch, n)`` offsets, and that matrix's log determinant."""
         if is_tracked(self.covariances):
             # Eigenvectors have no derivative where eigenvalues repeat, as in any round component.
-            identity = torch.eye(offsets.shape[2], dtype=offsets.dtype, device=offsets.device)
-            total = self.covariances.double()[:, None] + noise_variance[:, None, None] * identity
+            total = self._totals(noise_variance)
             return torch.linalg.solve(total, offsets[..., None])[..., 0], total.logdet()
         variances = self._variances[:, None] + noise_variance[:, None]
         return (offsets @ self._axes / variances) @ self._axes.mT, variances.log().sum(2)

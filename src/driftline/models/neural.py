@@ -90,6 +90,13 @@ class Fitted(Neural):
     def to_data(self, x: Tensor) -> Tensor:
         return self.transform.restore(x)
 
+    def drift_and_divergence(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor] | None:
+        if not is_gaussian(self.noise) or len(self.moments.variances) < len(self.moments.mean):
+            return None
+        level = self._level(x, t)
+        noise, trace = self.network.with_divergence(x, level)
+        return per_sample(t / level, x) * noise, (t / level).to(x.dtype) * trace
+
     def cells(self, data: Tensor) -> Cells:
         middles, lengths, log_volume = self.transform.cells(data)
         # The network keeps a constant column as a thin Gaussian, whose density is no part of the data's.

@@ -10,7 +10,7 @@ from torch.nn.functional import pad, silu
 
 from driftline.linear import linear
 from driftline.moments import Moments
-from driftline.tensors import flat, is_tracked
+from driftline.tensors import TILE, flat, is_tracked, spans
 
 _TIME_FREQUENCIES = 8
 _ROW_MULTIPLE = 64
@@ -69,6 +69,13 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, level: Tensor) -> Tensor:
         """The noise in points ``(batch, *event)`` at levels ``(batch,)``, computed in the points' dtype."""
+        return self._run(x, level, traced=False)[0]
+
+    def with_divergence(self, x: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
+        """That noise and its exact divergence, several times faster than by autograd. Only for ``reach=None``."""
+        return self._run(x, level, traced=True)
+
+    def _run(self, x: Tensor, level: Tensor, traced: bool) -> tuple[Tensor, Tensor]:
         axes, variances = self.axes.to(x.dtype), self.variances.to(x.dtype)
         # Vector units round a ragged last few rows differently, which would tie a row to its batch size.
         padding = (0, 0, 0, -len(x) % _ROW_MULTIPLE)
@@ -80,21 +87,45 @@ class MLP(nn.Module):
         inverse_spread = (variances + level.square()).rsqrt()
         white = along * inverse_spread
 
-        hidden = torch.cat([white, *self._waves(centred, level)], dim=1)
+        waves = self._waves(centred, level)
+        hidden, slopes = torch.cat([white, *waves], dim=1), []
         *layers, last = ((w.to(x.dtype), b.to(x.dtype)) for w, b in zip(self.weights, self.biases, strict=True))
         for layer in layers:
             hidden = linear(hidden, *layer)
-            hidden = silu(hidden, inplace=not is_tracked(hidden))
+            gate = hidden.sigmoid() if traced else None
+            hidden = silu(hidden, inplace=not is_tracked(hidden) and not traced)
+            if gate is not None:
+                slopes.append(gate.lerp(gate.new_ones(()), hidden))
         # Far above the data's spread the Gaussian's answer is right, and training seldom goes there.
-        fade = (1 + level.square() / (4 * variances.max() + 1)).rsqrt()
-        correction = linear(hidden, *last) * (variances.sqrt() * fade)
+        gain = variances.sqrt() * (1 + level.square() / (4 * variances.max() + 1)).rsqrt()
+        correction = linear(hidden, *last) * gain
 
         noise = ((level * white + correction) * inverse_spread) @ axes.T
         if along.shape != centred.shape:
             noise = noise + (centred - along @ axes.T) * level / (self.remainder + level.square())
         if self.architecture.reach is not None:
             noise = noise + (whole - centred) / level
-        return noise[: len(x)].reshape(x.shape)
+        trace = (level * inverse_spread.square()).sum(1) if traced else level[:, 0]
+        if traced:
+            trace = trace + (self._diagonal(inverse_spread, waves, slopes) * gain * inverse_spread).sum(1)
+        return noise[: len(x)].reshape(x.shape), trace[: len(x)]
+
+    def _diagonal(self, inverse_spread: Tensor, waves: list[Tensor], slopes: list[Tensor]) -> Tensor:
+        """The derivative of each output of the last layer along its own axis, by carrying all axes forwards."""
+        first, *middle, last = (weight.to(inverse_spread.dtype) for weight in self.weights)
+        rank, count = len(last), self.architecture.waves
+        of_white, of_waves = first[:, :rank].T.contiguous(), first[:, rank : rank + 2 * count].contiguous()
+        rates = (self.axes.T @ self.wave_vectors).to(first.dtype).repeat(1, 2)
+        turned = torch.cat([waves[1], -waves[0]], dim=1)
+        parts = []
+        for rows in spans(len(turned), TILE // 2 // last.numel()):
+            tangents = inverse_spread[rows, :, None] * of_white
+            if count:
+                tangents = linear(turned[rows, None] * rates, of_waves).add_(tangents)
+            for weight, slope in zip(middle, slopes, strict=False):
+                tangents = linear(tangents.mul_(slope[rows, None]), weight)
+            parts.append(tangents.mul_(slopes[-1][rows, None]).mul_(last).sum(2))
+        return torch.cat(parts)
 
     def _waves(self, x: Tensor, level: Tensor) -> list[Tensor]:
         """Fourier features of the point, each silenced once the noise has scrambled it, and of the level."""

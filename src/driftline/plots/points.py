@@ -59,12 +59,7 @@ def demo_figure(data: Array, samples: Array, paths: Array) -> Figure:
     for axes, title, points in zip(panels, ("Data", "Samples", "Trajectories"), (data, samples, samples), strict=True):
         scatter(axes, points, "#c4ccd6" if axes is panels[2] else INK)
         axes.set(title=title, xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", xticks=[], yticks=[])
-    colours = colormaps["hsv"](np.arctan2(paths[0, :, 1], paths[0, :, 0]) / (2 * np.pi) + 0.5) * [
-        0.8,
-        0.8,
-        0.8,
-        1,
-    ]
+    colours = by_direction(paths[0])
     panels[2].add_collection(LineCollection(list(paths.swapaxes(0, 1)), colors=colours, linewidths=0.8))
     panels[2].scatter(*paths[-1].T, s=12, c=colours, zorder=3)
     return figure

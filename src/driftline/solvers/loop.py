@@ -21,9 +21,11 @@ class Tolerance:
     relative: float
     fine: float
     rounding: float
+    dimension: int
 
     def allowed(self, x: Tensor, t: Tensor) -> Tensor:
-        size = flat(x).square().mean(1).sqrt()
+        # Columns past the point's own hold integrals, which the model never sees.
+        size = flat(x)[:, : self.dimension].square().mean(1).sqrt()
         return self.relative * (t.square() + self.fine**2).sqrt() + self.rounding * size
 
 
