@@ -1,7 +1,7 @@
 """What a benchmark returns, and how it times."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import median
 from typing import TypeAlias
@@ -16,7 +16,7 @@ class Report:
     rows: list[Row]
 
 
-def median_seconds(contenders: dict[str, Callable[[], object]], budget: float) -> dict[str, float]:
+def median_seconds(contenders: Mapping[str, Callable[[], object]], budget: float) -> dict[str, float]:
     """Time each in turns, so that a slow spell of the machine touches all alike."""
     timings: dict[str, list[float]] = {name: [] for name in contenders}
     deadline, rounds = time.perf_counter() + budget, 0
