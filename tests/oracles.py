@@ -120,3 +120,36 @@ FAMILIES = {
     ),
     "bent": (Bent(), lambda y, t: stats.norm.cdf(np.arcsinh(y / (1 + t)) * (1 + t) / t)),
 }
+
+
+class KnownNetwork(torch.nn.Module):
+    """The ideal network for data ``N(mean, deviation² I)``, written in a convention's own terms."""
+
+    def __init__(self, prediction, mix, mean=0.3, deviation=0.4):
+        super().__init__()
+        self.prediction, self.mix, self.calls = prediction, mix, 0
+        self.law = torch.nn.Parameter(f64([mean, deviation]))
+
+    def forward(self, x, timestep, shift=0.0):
+        self.calls += 1
+        a, b = (part.reshape(-1, *[1] * (x.ndim - 1)) for part in self.mix(timestep))
+        mean, variance = self.law[0] + shift, self.law[1] ** 2
+        offset = (x - a * mean) / (a**2 * variance + b**2)
+        data, noise = mean + a * variance * offset, b * offset
+        return {"noise": noise, "sample": data, "v": a * noise - b * data, "flow": noise - data}[self.prediction]
+
+
+def gaussian_flow(x, start, end, mean=0.3, deviation=0.4):
+    return mean + (x - mean) * np.hypot(deviation, end) / np.hypot(deviation, start)
+
+
+def discrete_mix(alphas_cumprod):
+    """The weights of data and noise at a fractional timestep."""
+    logs = (1 / alphas_cumprod.double() - 1).log() / 2
+
+    def mix(timestep):
+        below = timestep.detach().floor().long().clamp(max=len(logs) - 2)
+        sigma = logs[below].lerp(logs[below + 1], timestep.double() - below).exp()
+        return (1 + sigma**2).rsqrt(), sigma * (1 + sigma**2).rsqrt()
+
+    return mix

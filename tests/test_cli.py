@@ -122,10 +122,10 @@ def test_the_demo_draws_three_panels():
 
 
 def test_every_benchmark_runs(capsys):
-    assert driftline("bench --quick -o figures.json") == 0
+    assert driftline("bench --quick --figures . -o figures.json") == 0
     reports = {report["title"]: report["rows"] for report in json.loads(Path("figures.json").read_text())}
     printed = capsys.readouterr().out
-    assert len(reports) == 6 and all(title in printed for title in reports)
+    assert len(reports) == 10 and all(title in printed for title in reports)
     assert all(row["error"] < 1e-3 and row["attention's"] < 1e-2 for row in reports["Exact denoiser"])
 
 

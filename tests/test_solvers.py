@@ -16,7 +16,7 @@ from driftline.solvers import GRIDS, SOLVERS, Karras, Multistep, Tableau
 from driftline.synthetic import mixture
 
 NAMES = [name for name in SOLVERS if name != "ddim"]
-ORDERS = dict(zip(NAMES, [1, 2, 4, 2, 3, 4, 4, 5], strict=True))
+ORDERS = dict(zip(NAMES, [1, 2, 4, 2, 3, 4, 4, 3, 5], strict=True))
 X = f64([[-1.7], [-0.4], [0.3], [1.1], [2.4]])
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from driftline import noise as noise
     from driftline import plots as plots
+    from driftline import schedules as schedules
     from driftline import solvers as solvers
     from driftline.analysis.continuity import continuity_residual as continuity_residual
     from driftline.analysis.curvature import curvature as curvature
@@ -13,8 +14,11 @@ if TYPE_CHECKING:
     from driftline.analysis.curvature import straightness as straightness
     from driftline.analysis.limits import far_field as far_field
     from driftline.analysis.limits import nearest_point as nearest_point
+    from driftline.calibration.calibrate import calibrate as calibrate
     from driftline.errors import InputError as InputError
     from driftline.errors import ModelFileError as ModelFileError
+    from driftline.flow.calibrated import Calibrated as Calibrated
+    from driftline.flow.calibrated import load_solver as load_solver
     from driftline.flow.latents import decode as decode
     from driftline.flow.latents import encode as encode
     from driftline.flow.latents import interpolate as interpolate
@@ -25,26 +29,34 @@ if TYPE_CHECKING:
     from driftline.flow.transport import Trajectory as Trajectory
     from driftline.flow.transport import trajectory as trajectory
     from driftline.flow.transport import transport as transport
+    from driftline.interop.pipelines import from_pipeline as from_pipeline
+    from driftline.interop.scheduler import Scheduler as Scheduler
+    from driftline.loading import load as load
     from driftline.models.base import Model as Model
     from driftline.models.empirical import Empirical as Empirical
-    from driftline.models.loading import load as load
+    from driftline.models.guided import Guided as Guided
     from driftline.models.mixture import GaussianMixture as GaussianMixture
     from driftline.models.swirl import Swirl as Swirl
+    from driftline.models.wrapped import wrap as wrap
     from driftline.training.fit import fit as fit
 
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that `driftline --help` does not wait for torch.
-_MODULES = ("noise", "plots", "solvers")
+_MODULES = ("noise", "plots", "schedules", "solvers")
 _HOMES = {
+    "Calibrated": "flow.calibrated",
     "Empirical": "models.empirical",
     "GaussianMixture": "models.mixture",
+    "Guided": "models.guided",
     "InputError": "errors",
     "Likelihood": "flow.likelihood",
     "Model": "models.base",
     "ModelFileError": "errors",
+    "Scheduler": "interop.scheduler",
     "Swirl": "models.swirl",
     "Trajectory": "flow.transport",
+    "calibrate": "calibration.calibrate",
     "continuity_residual": "analysis.continuity",
     "curvature": "analysis.curvature",
     "curvature_grid": "analysis.curvature",
@@ -52,8 +64,10 @@ _HOMES = {
     "encode": "flow.latents",
     "far_field": "analysis.limits",
     "fit": "training.fit",
+    "from_pipeline": "interop.pipelines",
     "interpolate": "flow.latents",
-    "load": "models.loading",
+    "load": "loading",
+    "load_solver": "flow.calibrated",
     "log_likelihood": "flow.likelihood",
     "nearest_point": "analysis.limits",
     "sample": "flow.sampling",
@@ -61,8 +75,10 @@ _HOMES = {
     "straightness": "analysis.curvature",
     "trajectory": "flow.transport",
     "transport": "flow.transport",
+    "wrap": "models.wrapped",
 }
-__all__ = [*_MODULES, *_HOMES]
+# The scheduler needs diffusers, which `import *` must not.
+__all__ = [*_MODULES, *(name for name in _HOMES if name != "Scheduler")]
 
 
 def __getattr__(name: str) -> Any:

@@ -68,7 +68,7 @@ class Moments:
     @property
     def widest(self) -> float:
         """The largest standard deviation in any direction."""
-        return float(self.variances.max().sqrt())
+        return float(torch.cat([self.variances, self.remainder[None]]).max().sqrt())
 
     def stretch(self, x: Tensor, t: float, power: float) -> Tensor:
         """Multiply flat float64 rows by a power of the covariance of data plus Gaussian noise at time ``t``."""

@@ -22,11 +22,13 @@ class Scales:
         fine: The size of the smallest structure; below it the flow is nearly straight.
         coarse: The data's largest standard deviation; above it the flow is nearly linear.
         t_max: Where sampling starts.
+        t_min: The lowest level that a network from elsewhere knows; 0 for driftline's own models.
     """
 
     fine: float
     coarse: float
     t_max: float
+    t_min: float = 0.0
 
     @classmethod
     def of(cls, *, fine: float, coarse: float, radius: float = 0.0) -> Self:

@@ -1,4 +1,4 @@
-"""The saved-model folder: ``config.json`` and the safetensors file that it names."""
+"""What is saved: a model as ``config.json`` and the safetensors file that it names, and a solver as one file."""
 
 import hashlib
 import json
@@ -11,9 +11,10 @@ import safetensors.torch
 from torch import Tensor
 
 from driftline.errors import InputError, ModelFileError
-from driftline.files import check_can_write_in, replacing
+from driftline.files import check_can_write_file, check_can_write_in, replacing
 
 FORMAT = 1
+SOLVER_FORMAT = 1
 _CONFIG = "config.json"
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
 
@@ -49,8 +50,7 @@ def check_can_save(folder: Path) -> None:
 def write(folder: Path, state: State) -> None:
     """Save atomically. Replacing ``config.json`` is the one step that switches from the earlier model."""
     check_can_save(folder)
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.tensors.items()}
-    payload = safetensors.torch.save(tensors)
+    payload = safetensors.torch.save(_plain(state.tensors))
     config = {"library": "driftline", "format": FORMAT, "model": state.settings}
     checksum = _checksum(config, payload)
     name = _tensor_file(checksum)
@@ -99,6 +99,53 @@ def read(folder: Path) -> State:
         return State(config["model"], tensors)
     except (KeyError, safetensors.SafetensorError) as error:
         raise damaged(folder, "its contents cannot be read") from error
+
+
+def write_solver(path: Path, state: State) -> None:
+    """Save atomically, as one safetensors file with the settings in its header."""
+    check_can_save_solver(path)
+    tensors = _plain(state.tensors)
+    config = {"format": SOLVER_FORMAT, "solver": state.settings}
+    header = json.dumps(config | {"sha256": _checksum(config, _values(tensors))})
+    with replacing(path) as draft:
+        draft.write_bytes(safetensors.torch.save(tensors, {"driftline": header}))
+
+
+def check_can_save_solver(path: Path) -> None:
+    """A model's weights have the same extension, and must never be written over."""
+    check_can_write_file(path)
+    if path.exists():
+        with path.open("rb") as file:
+            opening = file.read(64)
+        if opening and b'"driftline"' not in opening:
+            raise InputError(f'cannot save to "{path}": it exists and is not a solver; choose another name')
+
+
+def read_solver(path: Path) -> State:
+    if not path.is_file():
+        raise ModelFileError(f'cannot load "{path}": there is no such file; give one that `driftline calibrate` wrote')
+    unreadable = ModelFileError(f'"{path}" is not a calibrated solver, or is damaged; calibrate again')
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            config = json.loads((file.metadata() or {})["driftline"])
+            later = config["format"] > SOLVER_FORMAT
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        whole = config.pop("sha256") == _checksum(config, _values(tensors))
+    except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise unreadable from error
+    if later:
+        raise ModelFileError(f'"{path}" is from a later release; upgrade driftline')
+    if not whole:
+        raise unreadable
+    return State(config["solver"], tensors)
+
+
+def _plain(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def _values(tensors: dict[str, Tensor]) -> bytes:
+    return b"".join(f"{name}{list(v.shape)}".encode() + v.numpy().tobytes() for name, v in sorted(tensors.items()))
 
 
 def damaged(folder: Path, fault: str) -> ModelFileError:

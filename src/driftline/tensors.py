@@ -104,6 +104,12 @@ def per_sample(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.ndim - 1)).to(x.dtype)
 
 
+def piecewise_linear(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
+    """The function with these values at rising ``knots``, which is linear between and beyond them."""
+    right = torch.bucketize(x.detach().contiguous(), knots).clamp(1, len(knots) - 1)
+    return values[right - 1].lerp(values[right], (x - knots[right - 1]) / (knots[right] - knots[right - 1]))
+
+
 def spans(count: int, most: int) -> Iterator[slice]:
     """Slices of nearly equal length, each at most ``most`` (or 1), that cover ``range(count)``."""
     pieces = max(1, -(-count // max(1, most)))

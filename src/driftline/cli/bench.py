@@ -12,7 +12,7 @@ import typer
 from driftline.bench.report import Report
 from driftline.cli.options import Columns, Seed, column_names
 from driftline.cli.output import check_output
-from driftline.files import replacing
+from driftline.files import check_can_write_in, replacing
 
 
 class Suite(StrEnum):
@@ -21,18 +21,24 @@ class Suite(StrEnum):
     SOLVERS = "solvers"
     FIT = "fit"
     LIKELIHOOD = "likelihood"
+    CALIBRATION = "calibration"
+    PRETRAINED = "pretrained"
 
 
 def bench(
     suites: Annotated[
         list[Suite] | None,
-        typer.Argument(metavar="[SUITE]...", help="denoiser, memory, solvers, fit or likelihood. [default: all]"),
+        typer.Argument(metavar="[SUITE]...", help=f"Any of {', '.join(Suite)}. [default: all]"),
     ] = None,
     data: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The data for the fit suite. [default: a generated spiral]"),
+        typer.Option(metavar="FILE", help="The data for fit and calibration. [default: a generated spiral]"),
     ] = None,
     columns: Columns = None,
+    model: Annotated[str, typer.Option(metavar="ID", help="The pretrained model.")] = "google/ddpm-cifar10-32",
+    figures: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Where the pretrained suite draws its two figures.")
+    ] = None,
     seed: Seed = 0,
     quick: Annotated[bool, typer.Option("--quick", help="Use tiny sizes, to check that it runs.")] = False,
     output: Annotated[
@@ -43,9 +49,11 @@ def bench(
     """Measure speed and accuracy beside the baselines, on the CPU."""
     if output is not None:
         check_output(output, (".json",))
+    if figures is not None:
+        check_can_write_in(figures, figures)
 
     reports = []
-    for report in _reports(suites or list(Suite), data, column_names(columns), seed, quick):
+    for report in _reports(suites or list(Suite), data, column_names(columns), model, figures, seed, quick):
         _show(report)
         reports.append(asdict(report))
     if output is not None:
@@ -54,9 +62,15 @@ def bench(
 
 
 def _reports(
-    suites: list[Suite], path: Path | None, columns: list[str] | None, seed: int, quick: bool
+    suites: list[Suite],
+    path: Path | None,
+    columns: list[str] | None,
+    model: str,
+    figures: Path | None,
+    seed: int,
+    quick: bool,
 ) -> Iterator[Report]:
-    from driftline.bench import denoiser, fitting, likelihood, memory, solvers
+    from driftline.bench import calibration, denoiser, fitting, likelihood, memory, pretrained, solvers
     from driftline.data.reading import read_data
     from driftline.data.schema import rows_and_schema
     from driftline.synthetic import spiral
@@ -75,6 +89,10 @@ def _reports(
                 yield fitting.run(data, seed, quick)
             case Suite.LIKELIHOOD:
                 yield likelihood.run(seed, quick)
+            case Suite.CALIBRATION:
+                yield calibration.run(data, seed, quick)
+            case Suite.PRETRAINED:
+                yield from pretrained.run(model, seed, quick, figures)
 
 
 def _show(report: Report) -> None:

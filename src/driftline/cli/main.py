@@ -8,6 +8,7 @@ import typer
 
 from driftline import __version__
 from driftline.cli.bench import bench
+from driftline.cli.calibrate import calibrate
 from driftline.cli.demo import demo
 from driftline.cli.fit import fit
 from driftline.cli.plot import plot
@@ -18,7 +19,7 @@ from driftline.errors import InputError
 _INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, fit, sample, likelihood, encode, decode, plot, bench):
+for command in (demo, fit, sample, calibrate, likelihood, encode, decode, plot, bench):
     app.command()(command)
 
 
@@ -27,7 +28,7 @@ def _program(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Deterministic diffusion: fit a model to your data, and draw new samples from it."""
+    """Deterministic diffusion: fit a model to your data or take a pretrained one, and draw samples from it."""
     if version or context.invoked_subcommand is None:
         typer.echo(f"driftline {__version__}" if version else context.get_help())
         raise typer.Exit

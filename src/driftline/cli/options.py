@@ -2,17 +2,33 @@
 
 import csv
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from driftline.flow.calibrated import Calibrated
 
 Columns = Annotated[
     str | None, typer.Option(metavar="A,B", help="The columns to use, in this order. [default: all of them]")
 ]
 Seed = Annotated[int, typer.Option(min=0, metavar="S", help="The seed of all randomness.")]
 
-ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `driftline fit` wrote.")]
+ModelSource = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder that `driftline fit` wrote, or a diffusers folder or hub id.")
+]
+Precision = Annotated[
+    str, typer.Option(metavar="P", help="full, or mixed: a pretrained network's later calls run in bfloat16.")
+]
 Tolerance = Annotated[float | None, typer.Option(metavar="E", help="The error allowed in each adaptive step.")]
+SolverName = Annotated[
+    str | None,
+    typer.Option(
+        "--solver",
+        metavar="NAME",
+        help="A file that `calibrate` wrote, or euler, heun, adaptive... [default: the best for the budget]",
+    ),
+]
 Noise = Annotated[str, typer.Option(metavar="FAMILY", help="gaussian, laplace, uniform or student-t:DF.")]
 
 
@@ -21,3 +37,10 @@ def column_names(columns: str | None) -> list[str] | None:
     if columns is None:
         return None
     return [name.strip() for row in csv.reader(columns.splitlines(), skipinitialspace=True) for name in row] or [""]
+
+
+def chosen_solver(solver: str | None) -> "str | Calibrated | None":
+    """A ``--solver`` value is a name, or a file."""
+    from driftline.flow.calibrated import load_solver
+
+    return load_solver(solver) if solver and Path(solver).suffix else solver

@@ -32,7 +32,7 @@ def plot(
             "--output", "-o", metavar="OUT", help="A .png, .pdf or .svg; a .gif to animate; a folder for all."
         ),
     ],
-    folder: Annotated[Path | None, typer.Argument(metavar="[MODEL]", help="[default: a built-in example]")] = None,
+    folder: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="[default: a built-in example]")] = None,
     noise: Noise = "gaussian",
 ) -> None:
     """Draw a figure of a model's flow."""

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from driftline.cli.options import ModelFolder, Tolerance
-from driftline.cli.output import ROW_FORMATS, check_output, check_rows_fit, with_progress, write_rows
+from driftline.cli.options import ModelSource, Precision, SolverName, Tolerance, chosen_solver
+from driftline.cli.output import ROW_FORMATS, check_data_output, holds_images, with_progress, write_images, write_rows
 from driftline.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,11 +17,13 @@ if TYPE_CHECKING:
 
 
 def sample(
-    folder: ModelFolder,
+    source: ModelSource,
     n: Annotated[int, typer.Option("-n", min=1, metavar="N", help="How many samples to draw.")],
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", metavar="OUT", help="A .csv, .tsv or .npy file, or a .png picture."),
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="A .csv, .tsv or .npy file, a .png picture, or a folder for images."
+        ),
     ],
     seed: Annotated[
         int | None,
@@ -31,31 +33,31 @@ def sample(
         int | None,
         typer.Option(min=1, metavar="K", help="The most model calls for each sample. [default: 32]"),
     ] = None,
-    solver: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Such as euler, heun or adaptive. [default: the best for the budget]"),
-    ] = None,
+    solver: SolverName = None,
     tolerance: Tolerance = None,
     eta: Annotated[float, typer.Option(min=0, metavar="H", help="Above 0, take stochastic steps.")] = 0.0,
+    precision: Precision = "full",
 ) -> None:
     """Draw new samples from a model."""
-    kind = check_output(output, (*ROW_FORMATS, ".png"))
+    check_data_output(output, (*ROW_FORMATS, ".png"))
 
     import driftline as dl
     from driftline.random import resolve_seed
 
-    model, seed = dl.load(folder), resolve_seed(seed)
-    check_rows_fit(output, model.event_shape)
-    if kind == ".png":
+    rule, model, seed = chosen_solver(solver), dl.load(source, precision=precision), resolve_seed(seed)
+    images, picture = holds_images(output, model, n), output.suffix.lower() == ".png"
+    if picture and not images:
         from driftline.plots.points import MOST_POINTS
 
         if n > MOST_POINTS:
             raise InputError(f"a picture shows at most {MOST_POINTS:,} samples; lower -n")
 
     batches = with_progress(
-        "sampling", dl.sample_batches(model, n, seed=seed, calls=calls, solver=solver, tolerance=tolerance, eta=eta), n
+        "sampling", dl.sample_batches(model, n, seed=seed, calls=calls, solver=rule, tolerance=tolerance, eta=eta), n
     )
-    if kind == ".png":
+    if images:
+        write_images(output, batches, n)
+    elif picture:
         _draw(output, batches, model)
     else:
         write_rows(output, batches, n, model.schema)

@@ -64,6 +64,11 @@ def interpolate(
     return model.schema.frame(data) if model.schema and is_frame(first) else data
 
 
+def _default_calls(model: Model) -> int | None:
+    """Adaptive steps would spend hundreds of calls on a pretrained network's own roughness."""
+    return 64 if model.scales.t_min else None
+
+
 def _one_row(model: Model, point: Points) -> Tensor:
     row = as_tensor(point, "each end")
     return row[None] if row.shape == model.event_shape else row
@@ -79,16 +84,16 @@ def check_encodable(cells: Cells) -> None:
 
 
 def encode_points(model: Model, data: Tensor, options: Options) -> Tensor:
-    prior, method = Prior.of(Method.of(model, options, default_calls=None), rising=True)
+    prior, method = Prior.of(Method.of(model, options, default_calls=_default_calls(model)), rising=True)
     x = (cells := model.cells(data)).middles
     check_encodable(cells)
     check_has_trajectory(model, x, 0 * prior.time)
-    noisy = (method.arrive(x[rows], 0 * prior.time, prior.time, x.dtype) for rows in method.batches(len(x)))
+    noisy = (method.arrive(x[rows], 0 * prior.time, prior.time, x.dtype, rows.start) for rows in method.batches(len(x)))
     return torch.cat([prior.latent(points).to(result_dtype(data)) for points in noisy])
 
 
 def decode_points(model: Model, latent: Tensor, options: Options) -> Tensor:
-    prior, method = Prior.of(Method.of(model, options, default_calls=None), rising=False)
+    prior, method = Prior.of(Method.of(model, options, default_calls=_default_calls(model)), rising=False)
 
     def carry(rows: slice) -> Tensor:
         x = prior.points(latent[rows].double())

@@ -9,8 +9,10 @@ from torch import Tensor
 from driftline.errors import InputError
 from driftline.flow.method import Method
 from driftline.models.base import Model
+from driftline.moments import Moments
 from driftline.noise.standard import is_gaussian
 from driftline.random import standard_noise
+from driftline.solvers.table import Table
 from driftline.tensors import flat
 
 
@@ -29,6 +31,8 @@ class Prior:
         """The prior at the top of the caller's own times, if there are any, and the method with 0 added to them."""
         if not isinstance(times := method.grid, Tensor):
             return cls(method.model, method.model.scales.t_max), method
+        if rising and isinstance(method.solver, Table):
+            raise InputError("a calibrated solver runs only from noise to data; leave it out here")
         if bool(times[0] < times[-1]) != rising:
             raise InputError(
                 f"grid runs the wrong way, since this call's times {'rise' if rising else 'fall'}; reverse it"
@@ -43,21 +47,25 @@ class Prior:
 
     def points(self, latent: Tensor) -> Tensor:
         if is_gaussian(self.model.noise):
-            return self._mean + self.model.moments.stretch(flat(latent), self.t, 0.5).reshape(latent.shape)
+            return self._mean + self._moments.stretch(flat(latent), self.t, 0.5).reshape(latent.shape)
         return self._mean + self.model.noise.at(latent, self.time.expand(len(latent)))
 
     def latent(self, x: Tensor) -> Tensor:
         if is_gaussian(self.model.noise):
-            return self.model.moments.stretch(flat(x - self._mean), self.t, -0.5).reshape(x.shape)
+            return self._moments.stretch(flat(x - self._mean), self.t, -0.5).reshape(x.shape)
         return self.model.noise.standard(x - self._mean, self.time.expand(len(x)))
 
     def log_density(self, x: Tensor) -> Tensor:
         noise, time = self.model.noise, self.time.expand(len(x))
         if is_gaussian(noise):
             standard = noise.log_density(self.latent(x), torch.ones_like(time))
-            return standard - self.model.moments.log_determinant(self.t) / 2
+            return standard - self._moments.log_determinant(self.t) / 2
         # Near a cusp of the noise the prior is off by coarse / t, so an exact model gives its own.
         return self.model.log_density(x, time) if self.model.exact else noise.log_density(x - self._mean, time)
+
+    @property
+    def _moments(self) -> Moments:
+        return self.model.prior_moments(self.t)
 
     @property
     def _mean(self) -> Tensor:

@@ -1,5 +1,6 @@
 """The calls that every model answers."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from driftline import storage
 from driftline.data.schema import Schema, is_frame
 from driftline.data.transform import Cells
 from driftline.errors import InputError
+from driftline.identity import Identity, fingerprint
 from driftline.moments import Moments
 from driftline.noise import Family, Gaussian, ScaleFamily
 from driftline.noise.standard import family_name, is_gaussian, require_gaussian
@@ -44,6 +46,8 @@ class Model(ABC):
         singular: Whether the data has no density, so that the drift diverges at ``t = 0``.
         exact: Whether its calls, ``log_density`` among them, are closed forms.
         schema: The columns of the data frame that it was made from, if any.
+        pixel_step: The gap between its data's values, if they are 8-bit pixels.
+        vague_at_top: Whether its denoiser's error grows with ``t``, so that calls far above the data are wasted.
     """
 
     event_shape: tuple[int, ...]
@@ -53,6 +57,8 @@ class Model(ABC):
     singular: bool = False
     exact: bool = False
     schema: Schema | None = None
+    pixel_step: float | None = None
+    vague_at_top: bool = False
 
     @property
     @abstractmethod
@@ -61,6 +67,28 @@ class Model(ABC):
     @property
     @abstractmethod
     def scales(self) -> Scales: ...
+
+    def prior_moments(self, t: float) -> Moments:
+        """The data's moments, as a prior at time ``t`` takes them."""
+        return self.moments
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many points to integrate together: few enough to bound memory and keep a network in cache."""
+        rows, numbers = (1 << 11, 1 << 19) if self.device.type == "cpu" else (1 << 16, 1 << 22)
+        return max(1, min(rows, numbers // math.prod(self.event_shape)))
+
+    def from_row(self, first: int) -> Self:
+        """This model for a batch that begins at row ``first``, which matters if rows have conditions of their own."""
+        return self
+
+    def identity(self) -> Identity:
+        """What a calibrated solver knows this model by."""
+        try:
+            tensors = [tensor for _, tensor in sorted(self._state().tensors.items())]
+        except InputError:
+            tensors = [self.moments.mean.float(), self.moments.variances.float()]
+        return Identity(fingerprint((type(self).__name__, family_name(self.noise)), tensors), self.event_shape)
 
     def denoise(self, x: Points, t: Time) -> Tensor:
         r"""The posterior mean, :math:`D(x, t) = E[z \mid x]`."""
@@ -204,4 +232,6 @@ class Model(ABC):
 
 def check_model(model: object) -> None:
     if not isinstance(model, Model):
-        raise InputError(f"model is a {type(model).__name__}; make one with fit, load, Empirical or GaussianMixture")
+        raise InputError(
+            f"model is a {type(model).__name__}; make one with fit, load, wrap, Empirical or GaussianMixture"
+        )

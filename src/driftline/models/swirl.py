@@ -1,19 +1,19 @@
 """The same marginals by other paths."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from driftline.data.transform import Cells
 from driftline.errors import InputError
-from driftline.models.base import Model, check_model
-from driftline.moments import Moments
-from driftline.scales import Scales
+from driftline.identity import Identity, fingerprint
+from driftline.models.base import Model
+from driftline.models.wrapper import Wrapper
 from driftline.tensors import Points, as_tensor, flat, per_sample, untracked
 
 
-class Swirl(Model):
+class Swirl(Wrapper):
     r"""A model whose drift gains :math:`a(t) A \nabla \log \rho`, a flux with no divergence.
 
     Args:
@@ -26,7 +26,7 @@ class Swirl(Model):
     def __init__(
         self, model: Model, matrix: Points | float = 1.0, schedule: Callable[[Tensor], Tensor] | None = None
     ) -> None:
-        check_model(model)
+        super().__init__(model)
         dimension = len(model.moments.mean)
         if dimension == 1:
             raise InputError("in one dimension the flow is unique, so nothing can be added; Swirl needs two or more")
@@ -37,34 +37,15 @@ class Swirl(Model):
         self.matrix = given * (upper.T - upper) if given.ndim == 0 else given
         if self.matrix.shape != (dimension, dimension) or not torch.allclose(self.matrix, -self.matrix.T):
             raise InputError(f"matrix must be a number, or {dimension} × {dimension} and equal to minus its transpose")
-        self.model, self.schedule = model, schedule or (torch.clone if given.ndim == 0 else torch.ones_like)
-        for name in ("event_shape", "dtype", "device", "noise", "singular", "exact", "schema"):
-            setattr(self, name, getattr(model, name))
-
-    @property
-    def moments(self) -> Moments:
-        return self.model.moments
-
-    @property
-    def scales(self) -> Scales:
-        return self.model.scales
+        self.schedule = schedule or (torch.clone if given.ndim == 0 else torch.ones_like)
 
     @property
     def smooth(self) -> bool:
         return False
 
-    @property
-    def data_dtype(self) -> torch.dtype:
-        return self.model.data_dtype
-
-    def land(self, x: Tensor) -> Tensor:
-        return self.model.land(x)
-
-    def to_data(self, x: Tensor) -> Tensor:
-        return self.model.to_data(x)
-
-    def cells(self, data: Tensor) -> Cells:
-        return self.model.cells(data)
+    def identity(self) -> Identity:
+        inner, turns = self.model.identity(), self.schedule(self.matrix.new_tensor([0.5, 2.0]))
+        return replace(inner, fingerprint=fingerprint(inner.fingerprint, [self.matrix, turns]))
 
     def _denoise(self, x: Tensor, t: Tensor) -> Tensor:
         return self.model.denoise(x, t)

@@ -2,7 +2,7 @@
 
 from driftline.solvers.catalog import SOLVERS
 from driftline.solvers.grids import GRIDS, Adapted, Grid, Karras, Linear, LogUniform
-from driftline.solvers.multistep import Multistep
+from driftline.solvers.multistep import Logarithmic, Multistep
 from driftline.solvers.rule import Solver
 from driftline.solvers.runge_kutta import Tableau
 
@@ -14,6 +14,7 @@ __all__ = [
     "Karras",
     "Linear",
     "LogUniform",
+    "Logarithmic",
     "Multistep",
     "Solver",
     "Tableau",

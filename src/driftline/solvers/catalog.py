@@ -1,7 +1,8 @@
 """The solvers by name, and the default."""
 
 from driftline.errors import InputError
-from driftline.solvers.multistep import Multistep
+from driftline.scales import Scales
+from driftline.solvers.multistep import Logarithmic, Multistep
 from driftline.solvers.rule import Solver
 from driftline.solvers.runge_kutta import DOPRI5, EULER, HEUN, RK4
 
@@ -14,6 +15,7 @@ SOLVERS: dict[str, Solver] = {
     "multistep3": Multistep(3),
     "multistep4": Multistep(4),
     "predictor-corrector": Multistep(4, corrected=True),
+    "logarithmic": Logarithmic(3),
     "adaptive": DOPRI5,
 }
 
@@ -26,6 +28,8 @@ def named_solver(solver: str | Solver) -> Solver:
     return SOLVERS[solver]
 
 
-def default_solver(calls: int) -> Solver:
+def default_solver(calls: int, scales: Scales) -> Solver:
     """The rule that measures best at this budget: a high order pays only once the steps are short."""
+    if scales.t_min:
+        return Logarithmic(3 if calls < 18 else 4)
     return Multistep(2 if calls < 9 else 3 if calls < 14 else 4, corrected=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from driftline.errors import InputError, positive_number
 from driftline.scales import Scales
-from driftline.tensors import as_tensor
+from driftline.tensors import as_tensor, piecewise_linear
 
 
 class Grid(ABC):
@@ -37,17 +37,21 @@ class Adapted(Grid):
     """Nearly log-uniform between the model's fine and coarse scales, and sparse beyond them.
 
     It is uniform in ``t`` near 0 and in ``1 / t`` at large ``t``, where the flow is smooth in those.
+
+    Attributes:
+        power: In place of a logarithm, it leans towards large times, where errors are larger.
+        reach: How far past the coarse scale the dense stretch goes, as a multiple of it.
     """
 
-    # A power, in place of a logarithm, leans towards large times, where errors are larger.
-    _POWER = 0.25
+    power: float = 0.25
+    reach: float = 1.0
 
     def warp(self, t: Tensor, scales: Scales) -> Tensor:
-        return ((t + scales.fine) / (t + scales.fine + scales.coarse)) ** self._POWER
+        return ((t + scales.fine) / (t + scales.fine + self.reach * scales.coarse)) ** self.power
 
     def unwarp(self, u: Tensor, scales: Scales) -> Tensor:
-        ratio = u ** (1 / self._POWER)
-        return scales.coarse * ratio / (1 - ratio) - scales.fine
+        ratio = u ** (1 / self.power)
+        return self.reach * scales.coarse * ratio / (1 - ratio) - scales.fine
 
 
 @dataclass(frozen=True)
@@ -139,12 +143,7 @@ class Tabulated(Grid):
     values: Tensor
 
     def warp(self, t: Tensor, scales: Scales) -> Tensor:
-        return _interpolate(t, self.knots.to(t), self.values.to(t))
+        return piecewise_linear(t, self.knots.to(t), self.values.to(t))
 
     def unwarp(self, u: Tensor, scales: Scales) -> Tensor:
-        return _interpolate(u, self.values.to(u), self.knots.to(u))
-
-
-def _interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
-    right = torch.bucketize(x.detach().contiguous(), knots).clamp(1, len(knots) - 1)
-    return values[right - 1].lerp(values[right], (x - knots[right - 1]) / (knots[right] - knots[right - 1]))
+        return piecewise_linear(u, self.values.to(u), self.knots.to(u))

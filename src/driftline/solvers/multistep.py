@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from driftline.errors import InputError
+from driftline.scales import Scales
 from driftline.solvers.rule import Field, Solver, Step, combine
+from driftline.tensors import per_sample
+
+_GAUSS_LEGENDRE = np.polynomial.legendre.leggauss(8)
 
 
 class History(NamedTuple):
@@ -17,11 +22,6 @@ class History(NamedTuple):
     slopes: tuple[Tensor, ...]
     anchor: Tensor
     anchor_time: Tensor
-
-    def integral(self, count: int, end: Tensor) -> Tensor:
-        """The state at ``end``, by the polynomial through the last ``count`` slopes."""
-        weights = _quadrature(torch.stack(self.times[-count:]), self.anchor_time, end)
-        return combine(self.anchor, weights, self.slopes[-count:])
 
 
 @dataclass(frozen=True)
@@ -42,31 +42,79 @@ class Multistep(Solver):
             raise InputError(f"order is {self.order!r}; a multistep solver has order 2, 3 or 4")
 
     def steps_within(self, calls: int) -> int:
-        return calls - (self.order == 4 and calls > 1)
+        return calls - (self._repeats_a_call and calls > 1)
+
+    @property
+    def _repeats_a_call(self) -> bool:
+        return self.order == 4
 
     def step(self, field: Field, y: Tensor, t: Tensor, t_next: Tensor, memory: History | None) -> Step:
         past = memory or History((), (), y, t)
         times, slopes = (*past.times, t), (*past.slopes, field(y, t))
         known = past._replace(times=times[-self.order :], slopes=slopes[-self.order :])
 
-        if self.order == 4 and len(times) == 2:
+        if self._repeats_a_call and len(times) == 2:
             # This slope was taken at a first-order guess, which would hold the whole run to third order.
-            known = known._replace(slopes=(slopes[0], field(known.integral(2, t), t)))
+            known = known._replace(slopes=(slopes[0], field(self._integral(known, 2, t), t)))
         if len(times) < self.order:
             # The anchor stays at the start, so the first steps are redone as more slopes become known.
-            return Step(known.integral(self.order, t_next), known)
-        anchor = known.integral(self.order, t) if self.corrected or len(times) == self.order else y
+            return Step(self._integral(known, self.order, t_next), known)
+        anchor = self._integral(known, self.order, t) if self.corrected or len(times) == self.order else y
         known = known._replace(anchor=anchor, anchor_time=t)
-        return Step(known.integral(self.order - self.corrected, t_next), known)
+        return Step(self._integral(known, self.order - self.corrected, t_next), known)
+
+    def _integral(self, known: History, count: int, end: Tensor) -> Tensor:
+        """The state at ``end``, by the interpolant through the last ``count`` slopes."""
+        weights = self._quadrature(torch.stack(known.times[-count:]), known.anchor_time, end)
+        return combine(known.anchor, weights, known.slopes[-count:])
+
+    def _quadrature(self, nodes: Tensor, start: Tensor, end: Tensor) -> Tensor:
+        """The integral from ``start`` to ``end`` of each Lagrange polynomial of up to four ``nodes``."""
+        middle, half = (start + end) / 2, (end - start) / 2
+        # Two Gauss points integrate a cubic exactly.
+        return half * lagrange(nodes, torch.stack([middle - half / 3**0.5, middle + half / 3**0.5])).sum(0)
 
 
-def _quadrature(nodes: Tensor, start: Tensor, end: Tensor) -> Tensor:
-    """The integral from ``start`` to ``end`` of each Lagrange polynomial of up to four ``nodes``."""
+@dataclass(frozen=True)
+class Logarithmic(Multistep):
+    """Interpolates in ``log t``, which suits data with structure at every scale, such as images.
+
+    Attributes:
+        coasts: Whether its first step makes no call. Later slopes make up for it.
+    """
+
+    corrected: bool = True
+    coasts: bool = False
+
+    @property
+    def _repeats_a_call(self) -> bool:
+        return False
+
+    def deviation(self, scales: Scales) -> float:
+        return min(8 * scales.fine, scales.coarse)
+
+    def step(self, field: Field, y: Tensor, t: Tensor, t_next: Tensor, memory: History | None) -> Step:
+        if self.coasts and memory is None:
+            return Step(y, History((), (), y, t))
+        result = super().step(field, y, t, t_next, memory)
+        if len(result.memory.slopes) > 1:
+            return result
+        # With one slope, go straight towards the denoised point, as DDIM does.
+        here, turn = self._integral(result.memory, 1, t), per_sample(t_next - t, y)
+        return Step(here * turn.cos() + result.memory.slopes[0] * turn.sin(), result.memory)
+
+    def _quadrature(self, nodes: Tensor, start: Tensor, end: Tensor) -> Tensor:
+        def shifted_log(clock: Tensor) -> Tensor:
+            return (clock.tan() + 1 / 16).log()
+
+        places, weights = (torch.from_numpy(part).to(end).reshape(-1, *[1] * end.ndim) for part in _GAUSS_LEGENDRE)
+        middle, half = (start + end) / 2, (end - start) / 2
+        return half * (weights[:, None] * lagrange(shifted_log(nodes), shifted_log(middle + half * places))).sum(0)
+
+
+def lagrange(nodes: Tensor, points: Tensor) -> Tensor:
+    """``(points, nodes, ...)``: each Lagrange polynomial of the nodes, at each point."""
     gaps = nodes[:, None] - nodes
     # Besides the diagonal, nodes coincide only where a row does not move at all.
     same = gaps == 0
-    middle, half = (start + end) / 2, (end - start) / 2
-    # Two Gauss points integrate a cubic exactly.
-    points = torch.stack([middle - half / 3**0.5, middle + half / 3**0.5])[:, None, None]
-    factors = ((points - nodes) / gaps.masked_fill(same, 1)).masked_fill(same, 1)
-    return half * factors.prod(2).sum(0)
+    return ((points[:, None, None] - nodes) / gaps.masked_fill(same, 1)).masked_fill(same, 1).prod(2)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from driftline.scales import Scales
 from driftline.tensors import per_sample
 
 # The slope at a float64 state ``(batch, *event)`` and a time, which is ``()`` or ``(batch,)``.
@@ -49,6 +50,10 @@ class Solver(ABC):
     @property
     def estimates_error(self) -> bool:
         return False
+
+    def deviation(self, scales: Scales) -> float:
+        """That of the Gaussian data whose flow an exponential solver takes exactly."""
+        return scales.coarse
 
 
 def combine(y: Tensor, weights: Iterable[Tensor], slopes: Iterable[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
-"""Opening a saved model."""
+"""Opening a model: one that driftline saved, or a pretrained one."""
 
 import os
+import re
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from driftline import storage
 from driftline.data.schema import Schema
 from driftline.errors import InputError
+from driftline.interop.pretrained import INDEX, load_pretrained
 from driftline.models.base import Model
 from driftline.models.empirical import Empirical
 from driftline.models.mixture import GaussianMixture
@@ -19,14 +21,27 @@ _KINDS: dict[str, type[Model]] = {"empirical": Empirical, "mixture": GaussianMix
 
 
 def load(
-    path: str | os.PathLike[str], *, device: torch.device | str | None = None, noise: Family | None = None
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    noise: Family | None = None,
+    precision: str = "full",
 ) -> Model:
-    """Open a folder that ``model.save`` or ``driftline fit`` wrote. No code from it is run.
+    """Open a folder that ``model.save`` or ``driftline fit`` wrote, or a diffusers folder or hub id.
+
+    No code from it is run.
 
     Args:
         noise: The family that the model was made with, if it is your own. Being code, it was not saved.
+        precision: With ``"mixed"``, a pretrained network's calls at low noise levels run in bfloat16.
     """
     folder = Path(path)
+    if (folder / INDEX).is_file() or _is_hub_id(path):
+        if noise is not None:
+            raise InputError("a pretrained model has Gaussian noise; leave out noise")
+        return load_pretrained(os.fspath(path), device, precision)
+    if precision != "full":
+        raise InputError("precision applies to pretrained models; leave it out")
     state = storage.read(folder)
     saved = state.settings.get("noise", "gaussian")
     if saved == CUSTOM and noise is None:
@@ -40,3 +55,8 @@ def load(
     except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise storage.damaged(folder, "its settings and tensors do not describe a model") from error
     return model if device is None else model.to(device)
+
+
+def _is_hub_id(path: str | os.PathLike[str]) -> bool:
+    """A ``Path`` is always a local one."""
+    return isinstance(path, str) and not Path(path).exists() and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path))

@@ -1,0 +1,1 @@
+"""diffusers: its models, its pipelines and a scheduler for them."""

@@ -1,0 +1,41 @@
+"""Classifier-free guidance."""
+
+from typing import Self
+
+from torch import Tensor
+
+from driftline.errors import InputError
+from driftline.identity import Identity, fingerprint
+from driftline.models.base import Model, check_model
+from driftline.models.wrapper import Wrapper
+from driftline.tensors import as_tensor
+
+
+class Guided(Wrapper):
+    """The denoiser ``unconditional + scale · (conditional - unconditional)``. Each call is one call of each."""
+
+    def __init__(self, conditional: Model, unconditional: Model, scale: float) -> None:
+        super().__init__(conditional)
+        check_model(unconditional)
+        for name in ("event_shape", "device", "noise"):
+            if getattr(conditional, name) != getattr(unconditional, name):
+                raise InputError(f"conditional and unconditional differ in their {name}; give models that share it")
+        if as_tensor(scale, "scale").ndim:
+            raise InputError("scale must be one number; 1 is no guidance")
+        self.unconditional, self.scale, self.exact = unconditional, float(scale), False
+
+    def from_row(self, first: int) -> Self:
+        shifted = super().from_row(first)
+        shifted.unconditional = self.unconditional.from_row(first)
+        return shifted
+
+    def identity(self) -> Identity:
+        parts = {self.model.identity().fingerprint, self.unconditional.identity().fingerprint}
+        # Two conditions of one network are that network, as they are in a pipeline.
+        return Identity(parts.pop() if len(parts) == 1 else fingerprint(sorted(parts)), self.event_shape, self.scale)
+
+    def _denoise(self, x: Tensor, t: Tensor) -> Tensor:
+        return self.unconditional.denoise(x, t).lerp(self.model.denoise(x, t), self.scale)
+
+    def _drift(self, x: Tensor, t: Tensor) -> Tensor:
+        return self.unconditional.drift(x, t).lerp(self.model.drift(x, t), self.scale)
