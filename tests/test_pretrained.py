@@ -151,7 +151,8 @@ def test_what_cannot_be_loaded_says_what_to_do(monkeypatch):
 
 
 def test_without_diffusers():
-    program = "import sys; sys.modules['diffusers'] = None; from driftline import *; import driftline.__main__"
+    program = "import sys; sys.modules['diffusers'] = None; from driftline import *; "
+    program += "from driftline.cli.main import main; main()"
     command = [sys.executable, "-c", program, "sample", "tiny", "-n", "1", "-o", "grid.png"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "driftline[diffusers]" in result.stderr

@@ -77,17 +77,16 @@ class Regression:
         Squared distances would let the few trajectories that went another way drag all the others off.
         """
         target, index = self._bands.analyse(self._teacher.at(t)), self._bands.index
-        columns = torch.stack(torch.broadcast_tensors(*terms, target), 2)
-        count = len(terms)
-        # (trajectories, bands, terms + 1, terms + 1), after which the size of a point plays no part.
-        grams = torch.stack([(part := columns[:, index == band]).mT @ part for band in range(int(index.max()) + 1)], 1)
-        shares = target.new_ones(len(target))
+        count, shares = len(terms), target.new_ones(len(target))
+        # (coefficients, terms + 1, trajectories)
+        columns = torch.stack([term.T for term in torch.broadcast_tensors(*terms, target)], 1)
         for _ in range(_REWEIGHTINGS):
-            gram = torch.tensordot(shares, grams, 1)
+            gram = columns.new_zeros(int(index.max()) + 1, count + 1, count + 1)
+            gram.index_add_(0, index, (columns * shares) @ columns.mT)
             normal = gram[:, :count, :count]
             ridge = torch.diag_embed(_RIDGE * normal.diagonal(dim1=1, dim2=2) + 1e-300)
             weights = torch.linalg.solve(normal + ridge, gram[:, :count, count]).T
-            distances = (weighted_sum(terms, weights, index) - target).norm(dim=1)
+            distances = (weights.T[index, None] @ columns[:, :count] - columns[:, count:]).square().sum((0, 1)).sqrt()
             shares = 1 / distances.clamp(min=0.1 * float(distances.median()) + 1e-100)
         return weights
 
