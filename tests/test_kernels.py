@@ -11,6 +11,10 @@ from torch.testing import assert_close
 import driftline as dl
 from driftline.bench.memory import peak_megabytes
 from driftline.kernels import tiling
+from driftline.kernels.products import screen_by_codes
+from driftline.synthetic import clusters
+
+KINDS = ["plain", "offset", "far clusters", "duplicated", "lattice", "on a line", "outlier"]
 
 
 def make_data(kind, count, dimension, rng):
@@ -28,7 +32,7 @@ def make_data(kind, count, dimension, rng):
 
 @settings(max_examples=500)
 @given(
-    kind=st.sampled_from(["plain", "offset", "far clusters", "duplicated", "lattice", "on a line", "outlier"]),
+    kind=st.sampled_from(KINDS),
     count=st.sampled_from([1, 7, 100, 600, 2500]),
     dimension=st.sampled_from([1, 2, 8, 9, 40]),
     dtype=st.sampled_from([torch.float32, torch.float64]),
@@ -53,6 +57,70 @@ def test_every_kernel_agrees_with_a_direct_sum(kind, count, dimension, dtype, we
     width = torch.from_numpy(t).clamp(max=float(data.double().abs().max()))
     assert ((model.denoise(x, t) - mean).abs().amax(1) <= 2 * slack * width + rounding).all()
     assert_close(model.log_density(x, t).double(), log_density, atol=4 * slack, rtol=slack / 100)
+
+
+def noisy_case(kind, count, dimension, weight_range, seed, dtype=torch.float32, lowest=-3, highest=2):
+    rng = np.random.default_rng(seed)
+    data = torch.from_numpy(make_data(kind, count, dimension, rng)).to(dtype)
+    weights = np.exp(-weight_range * rng.random(count)) if weight_range else None
+    t = 10 ** rng.uniform(lowest, highest, size=16)
+    # Some rows lie far out in the tails, and some exactly between two points.
+    offsets = t[:, None] * rng.normal(size=(16, dimension)) * rng.choice([0, 1, 1, 1, 4, 30], size=(16, 1))
+    x = data[rng.integers(count, size=16)] + torch.from_numpy(offsets).to(dtype)
+    x[0] = (data[1] + data[2]) / 2
+    return data, weights, x, t
+
+
+@settings(max_examples=150)
+@given(
+    kind=st.sampled_from(KINDS),
+    dimension=st.sampled_from([1, 2, 3]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    weight_range=st.sampled_from([0, 3, 100]),
+    seed=st.integers(0, 1000),
+)
+def test_the_tree_and_the_lattices_keep_to_their_tolerance(kind, dimension, dtype, weight_range, seed):
+    data, weights, x, t = noisy_case(kind, 17_000, dimension, weight_range, seed, dtype)
+    mean, log_density = direct_sum(data, weights, x, t)
+    model = dl.Empirical(data, weights)
+    found = model.denoise(x, t)
+    assert ("lattices" in vars(model._set)) == (dtype == torch.float32)
+    tolerance, eps = (1e-5 if dtype == torch.float32 else 1e-11), torch.finfo(dtype).eps
+    width = torch.from_numpy(t).clamp(max=float(data.abs().max())) + (x - mean).norm(dim=1).clamp(max=10)
+    rounding = max(4 * eps, 1e-13) * (1 + mean.abs().amax(1))
+    assert ((found - mean).abs().amax(1) <= 3 * tolerance * width + rounding).all()
+    assert_close(model.log_density(x, t).double(), log_density, atol=2 * tolerance, rtol=16 * eps)
+
+
+@pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="needs 8-bit products")
+@given(kind=st.sampled_from(KINDS), weight_range=st.sampled_from([0, 3, 100]), seed=st.integers(0, 1000))
+def test_screening_by_codes_drops_nothing_that_matters(kind, weight_range, seed):
+    data, weights, x, t = noisy_case(kind, 2100, 40, weight_range, seed, highest=-0.5)
+    points = dl.Empirical(data, weights)._set
+    row, column, crowded = screen_by_codes(points, x, torch.from_numpy(t))
+    exponents = torch.cdist(x.double(), data.double(), compute_mode="donot_use_mm_for_euclid_dist").square()
+    posterior = (points.log_weights - exponents / torch.from_numpy(2 * t[:, None] ** 2)).softmax(1)
+    posterior[row, column] = 0
+    assert (posterior.sum(1)[~crowded] < 1e-5).all() and (kind != "plain" or not crowded.all())
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_large_mapped_images_give_the_direct_sum_at_every_time(dtype, tmp_path):
+    rng = np.random.default_rng(0)
+    np.save(tmp_path / "images.npy", (127.5 * (clusters(9000, 256, 0).numpy() + 1)).astype(dtype))
+    model = dl.Empirical(np.load(tmp_path / "images.npy", mmap_mode="r"))
+    for t in (0.5, 10.0, 40.0, 400.0):
+        x = (model.data[:4] + torch.from_numpy(t * rng.normal(size=(4, 256)))).float()
+        assert_close(model.denoise(x, t).double(), direct_sum(model.data, None, x, t)[0], atol=5e-3, rtol=0)
+    assert model._set.points.dtype == torch.from_numpy(np.empty(0, dtype)).dtype
+    assert "codes" in vars(model._set) or not torch.cpu._is_vnni_supported()
+
+
+@pytest.mark.parametrize("count", [100, 5000])
+def test_small_values_keep_their_digits_beside_large_ones(count):
+    data = torch.cat([torch.tensor([[1e-3], [3e-3]]), 9000 + 1000 * torch.rand(count, 1)])
+    x = torch.tensor([[1.5e-3]])
+    assert_close(dl.Empirical(data).denoise(x, 1e-3).double(), direct_sum(data, None, x, 1e-3)[0], atol=0, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dimension", [2, 12])

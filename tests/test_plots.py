@@ -15,7 +15,7 @@ matplotlib.use("agg")
 def test_one_command_redraws_every_figure(tmp_path):
     assert run(["plot", "all", "-o", str(tmp_path)]) == 0
     figures = list(tmp_path.iterdir())
-    assert len(figures) == 8
+    assert len(figures) == 9
     assert all(imread(path)[..., :3].std() > 0.05 for path in figures)
 
 

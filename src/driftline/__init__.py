@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from driftline import plots as plots
     from driftline import schedules as schedules
     from driftline import solvers as solvers
+    from driftline.analysis.comparison import Comparison as Comparison
+    from driftline.analysis.comparison import compare as compare
     from driftline.analysis.continuity import continuity_residual as continuity_residual
     from driftline.analysis.curvature import curvature as curvature
     from driftline.analysis.curvature import curvature_grid as curvature_grid
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from driftline.models.empirical import Empirical as Empirical
     from driftline.models.guided import Guided as Guided
     from driftline.models.mixture import GaussianMixture as GaussianMixture
+    from driftline.models.sharded import Sharded as Sharded
     from driftline.models.swirl import Swirl as Swirl
     from driftline.models.wrapped import wrap as wrap
     from driftline.training.fit import fit as fit
@@ -46,6 +49,7 @@ __version__ = "0.1.0"
 _MODULES = ("noise", "plots", "schedules", "solvers")
 _HOMES = {
     "Calibrated": "flow.calibrated",
+    "Comparison": "analysis.comparison",
     "Empirical": "models.empirical",
     "GaussianMixture": "models.mixture",
     "Guided": "models.guided",
@@ -54,9 +58,11 @@ _HOMES = {
     "Model": "models.base",
     "ModelFileError": "errors",
     "Scheduler": "interop.scheduler",
+    "Sharded": "models.sharded",
     "Swirl": "models.swirl",
     "Trajectory": "flow.transport",
     "calibrate": "calibration.calibrate",
+    "compare": "analysis.comparison",
     "continuity_residual": "analysis.continuity",
     "curvature": "analysis.curvature",
     "curvature_grid": "analysis.curvature",

@@ -38,10 +38,16 @@ class Moments:
 
     @classmethod
     @torch.no_grad()
-    def of_points(cls, points: Tensor, weights: Tensor | None = None) -> Self:
-        """Moments of ``(count, n)`` points with normalised weights, read a tile at a time."""
+    def of_points(
+        cls, points: Tensor, weights: Tensor | None = None, pool: Callable[[Tensor], Tensor] = torch.clone
+    ) -> Self:
+        """Moments of ``(count, n)`` points with normalised weights, read a tile at a time.
+
+        Args:
+            pool: Turns a mean over these points into the mean over all, if they are only a part.
+        """
         count, dimension = points.shape
-        mean = weighted_mean(points, weights)
+        mean = pool(weighted_mean(points, weights))
 
         def deviations() -> Iterator[Tensor]:
             for rows in spans(count, TILE // dimension):
@@ -49,7 +55,7 @@ class Moments:
                 yield (points[rows].double() - mean) * share**0.5
 
         def total(term: Callable[[Tensor], Tensor]) -> Tensor:
-            return sum(map(term, deviations()), mean.new_zeros(()))
+            return pool(sum(map(term, deviations()), mean.new_zeros(())))
 
         if dimension <= _FULL_DIMENSION:
             return cls.of_covariance(mean, total(lambda tile: tile.T @ tile))

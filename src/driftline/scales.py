@@ -45,18 +45,22 @@ class Scales:
         return type(self)(*(noise.time_of(size, event_shape) for size in (self.fine, self.coarse, 50 * self.t_max)))
 
 
+def rows_to_search(count: int, dimension: int) -> Tensor:
+    """A fixed, shuffled subset of a data set's rows, from which to estimate its :func:`spacing`."""
+    return fixed_subset(count, max(_PROBES, _MOST_NUMBERS_SEARCHED // max(dimension, 32)))
+
+
 @torch.no_grad()
 def spacing(points: Tensor) -> float:
     """The median distance from one of ``(count, n)`` points to the nearest different one, or 0.
 
     It is estimated from a few points, and from a fixed subset of large data.
     """
-    count, dimension = points.shape
-    searched = fixed_subset(count, max(_PROBES, _MOST_NUMBERS_SEARCHED // max(dimension, 32))).to(points.device)
-    probes = points[searched[:_PROBES]].double()
+    points = points[rows_to_search(*points.shape).to(points.device)]
+    probes = points[:_PROBES].double()
     nearest = probes.new_full((len(probes),), torch.inf)
-    for rows in spans(len(searched), TILE // max(dimension, _PROBES)):
-        others = points[searched[rows]].double()
+    for rows in spans(len(points), TILE // max(points.shape[1], _PROBES)):
+        others = points[rows].double()
         distances = torch.cdist(probes, others, compute_mode="donot_use_mm_for_euclid_dist")
         nearest = nearest.minimum(distances.masked_fill_(distances == 0, torch.inf).amin(1))
     return float(nearest.median().nan_to_num(posinf=0.0))

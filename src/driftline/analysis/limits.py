@@ -9,6 +9,7 @@ from driftline.errors import InputError
 from driftline.kernels.points import sharpness
 from driftline.models.base import Model, check_model
 from driftline.models.empirical import Empirical
+from driftline.models.sharded import Sharded
 from driftline.noise.standard import require_gaussian
 from driftline.tensors import TILE, Points, Time, as_time, flat, result_dtype, spans
 
@@ -34,7 +35,7 @@ def nearest_point(model: Empirical, x: Points, t: Time) -> NearestPoint:
 
     :math:`\Delta_i` is how much farther :math:`z_i` is, in squared distance. On a tie the bound never falls to 0.
     """
-    if not isinstance(model, Empirical):
+    if not isinstance(model, Empirical) or isinstance(model, Sharded):
         raise InputError(f"model is a {type(model).__name__}; only an Empirical model has a nearest point")
     require_gaussian(model.noise, "the nearest-point bound")
     points = model.as_points(x)

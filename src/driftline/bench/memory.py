@@ -15,7 +15,7 @@ from driftline.noise.standard import named_family
 def run(seed: int, quick: bool) -> Report:
     if sys.platform != "linux":
         return Report("Memory", "Not measured: this needs Linux's /proc.", [])
-    batch, gaussian = 4096, [(1_000_000, 2, "gaussian"), (1_000_000, 64, "gaussian")]
+    batch, gaussian = 4096, [(10_000_000, 2, "gaussian"), (1_000_000, 64, "gaussian")]
     cases = [*gaussian, *((100_000, 2, noise) for noise in ("laplace", "uniform", "student-t:3"))]
     if quick:
         cases = [(20_000, 64, "gaussian"), (2000, 2, "laplace")]

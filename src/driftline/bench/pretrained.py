@@ -23,7 +23,7 @@ from driftline.identity import fingerprint
 from driftline.interop.optional import diffusers
 from driftline.interop.pretrained import load_pretrained
 from driftline.models.wrapped import Wrapped
-from driftline.plots.comparison import draw_comparison
+from driftline.plots.contest import draw_contest
 
 _REFERENCE_CALLS = 120
 _TIMED_IMAGES = 16
@@ -86,7 +86,7 @@ class _Contest:
         }
         self.errors = {name: {k: image_error(x, self.truth) for k, x in made.items()} for name, made in images.items()}
         if figures is not None:
-            draw_comparison(figures, self.errors, images, self.truth)
+            draw_contest(figures, self.errors, images, self.truth)
         columns = sorted({*budgets, *self.solvers})
         rows: list[Row] = [
             {"solver": name, **{f"{calls} calls": found.get(calls, "") for calls in columns}}

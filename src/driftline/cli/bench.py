@@ -32,7 +32,7 @@ def bench(
     ] = None,
     data: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The data for fit and calibration. [default: a generated spiral]"),
+        typer.Option(metavar="FILE", help="The data for denoiser, fit and calibration. [default: a generated spiral]"),
     ] = None,
     columns: Columns = None,
     model: Annotated[str, typer.Option(metavar="ID", help="The pretrained model.")] = "google/ddpm-cifar10-32",
@@ -80,7 +80,7 @@ def _reports(
         typer.echo(f"Measuring: {suite}", err=True)
         match suite:
             case Suite.DENOISER:
-                yield denoiser.run(seed, quick)
+                yield from denoiser.run(data, seed, quick)
             case Suite.MEMORY:
                 yield memory.run(seed, quick)
             case Suite.SOLVERS:
@@ -104,4 +104,4 @@ def _show(report: Report) -> None:
     for row in report.rows:
         table.add_row(*(f"{value:.3g}" if isinstance(value, float) else str(value) for value in row.values()))
     # A narrow terminal would otherwise cut digits off.
-    Console(width=120, highlight=False).print(f"[bold]{report.title}[/bold]\n{report.method}", table)
+    Console(width=140, highlight=False).print(f"[bold]{report.title}[/bold]\n{report.method}", table)

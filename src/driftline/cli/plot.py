@@ -20,6 +20,7 @@ class Kind(StrEnum):
     FAMILIES = "families"
     CURVATURE = "curvature"
     SOLVERS = "solvers"
+    COMPARISON = "comparison"
     ANIMATION = "animation"
     ALL = "all"
 

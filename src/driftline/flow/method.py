@@ -90,7 +90,8 @@ class Method:
                 raise InputError("with eta, each step stands alone; use calls, and euler, heun, rk4 or the default")
         size = options.get("batch_size")
         size = model.rows_at_once if size is None else whole_number(size, "batch_size", least=1)
-        rest = eta, resolve_seed(options.get("seed")), size
+        seed = resolve_seed(options.get("seed"))
+        rest = eta, model.agreed_seed(seed) if options.get("seed") is None else seed, size
 
         scheduled = calls is not None or grid is not None
         if tolerance is not None:

@@ -1,64 +1,104 @@
 """Picking, row by row, the cheapest kernel that is accurate enough."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from driftline.kernels.direct import direct_posterior
 from driftline.kernels.points import PointSet, Posterior, exponent_tolerance
-from driftline.kernels.products import dense_posterior, screen, sparse_posterior
+from driftline.kernels.products import (
+    Pairs,
+    attention_posterior,
+    dense_posterior,
+    screen,
+    screen_by_codes,
+    sparse_posterior,
+)
 from driftline.tensors import TILE, is_tracked, spans, working_dtype
 
-# Below this many numbers of data, no call would repay loading a compiled kernel.
-_TINY_DATA = 64
-_FUSED_DIMENSION = 8
-# The fused kernel measures from the nearest point, so lighter weights than this would underflow in it.
-_FUSED_LOG_WEIGHT_RANGE = 500
+# With this few numbers of data, and pairs, a call would not repay loading a compiled kernel.
+_TINY_DATA, _TINY_CALL = 64, 1 << 13
+_SMALL_COUNT = 2500
+_TREE_DIMENSION = 8
+# The tree measures from the nearest point, so lighter weights than this would underflow in it.
+_TREE_LOG_WEIGHT_RANGE = 500
 _MOST_ROWS = 4096
+
+Kernel: TypeAlias = Callable[[Tensor, Tensor], Posterior]
 
 
 def posterior(data: PointSet, x: Tensor, t: Tensor) -> Posterior:
     """Posterior sums for float32 or float64 ``x`` of shape ``(batch, n)``, at float64 times ``(batch,)``."""
     tracked = any(is_tracked(tensor) for tensor in (x, t, data.points, data.weights) if tensor is not None)
-    if tracked or data.points.numel() <= _TINY_DATA:
+    if tracked or (data.points.numel() <= _TINY_DATA and len(x) * len(data.points) <= _TINY_CALL):
         return direct_posterior(data, x, t)
-    if x.is_cpu and x.shape[1] <= _FUSED_DIMENSION and data.log_weight_range < _FUSED_LOG_WEIGHT_RANGE:
-        from driftline.kernels.fused import fused_posterior  # numba takes a while to import
+    if not _is_small(data, x):
+        return _by_index(data, x, t)
+    from driftline.kernels.small import small_posterior  # numba takes a while to import
 
-        return fused_posterior(data, x, t)
+    sums, far = small_posterior(data, x, t)
+    if far is None:
+        return sums
+    return _completed(Posterior(*(part[~far] for part in sums)), far, x, t, lambda x, t: _by_index(data, x, t))
+
+
+def _is_small(data: PointSet, x: Tensor) -> bool:
+    """Whether plain float32 differences are both the fastest way and a sound one."""
+    count, dimension = data.points.shape
+    if not (x.is_cpu and x.dtype == data.points.dtype == torch.float32 and count <= _SMALL_COUNT):
+        return False
+    return dimension <= _TREE_DIMENSION and 1e-12 < data.layout.radius < 1e12 and data.log_weight_range < 20
+
+
+def _by_index(data: PointSet, x: Tensor, t: Tensor) -> Posterior:
+    if x.is_cpu and x.shape[1] <= _TREE_DIMENSION and data.log_weight_range < _TREE_LOG_WEIGHT_RANGE:
+        from driftline.kernels.descent import tree_posterior
+
+        return tree_posterior(data, x, t)
 
     dtype = torch.promote_types(x.dtype, working_dtype(data.points))
     if not _float32_products_are_sound(data, x, t):
         dtype = torch.float64
     blocks = spans(len(x), min(_MOST_ROWS, 4 * TILE // x.shape[1]))
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        first, *others = (_by_products(data, x[rows], t[rows], dtype) for rows in blocks)
+        first, *others = (_by_codes(data, x[rows], t[rows], dtype) for rows in blocks)
     return Posterior(*map(torch.cat, zip(first, *others, strict=True))) if others else first
+
+
+def _by_codes(data: PointSet, x: Tensor, t: Tensor, dtype: torch.dtype) -> Posterior:
+    if not (t.max() < data.coded_below and 1e-12 < data.codes.radius < 1e12):
+        return _by_products(data, x, t, dtype)
+    return _by_pairs(data, x, t, screen_by_codes(data, x, t), lambda x, t: _by_products(data, x, t, dtype))
 
 
 def _by_products(data: PointSet, x: Tensor, t: Tensor, dtype: torch.dtype) -> Posterior:
     queries = data.shifted(x, dtype)
     rough = data.product_error(queries, dtype) >= exponent_tolerance(x.dtype) * t.square()
     if not rough.any():
-        return dense_posterior(data, queries, t)
+        # Attention fuses the exponentials, which matters more than the products' speed while those are small.
+        count, dimension = data.points.shape
+        fused = x.is_cpu and count <= _SMALL_COUNT and (dimension < 48 or len(x) * count * dimension < 1 << 27)
+        return (attention_posterior if fused and bool(t.min() == t.max()) else dense_posterior)(data, queries, t)
     if not rough.all():
         smooth = dense_posterior(data, queries[~rough], t[~rough])
         return _completed(smooth, rough, x, t, lambda x, t: _by_products(data, x, t, dtype))
 
-    row, column, crowded = screen(data, queries, t, x.dtype)
-    sparse = sparse_posterior(data, x, t, row, column)
-    if not crowded.any():
-        return sparse
-    settled = Posterior(*(part[~crowded] for part in sparse))
+    pairs = screen(data, queries, t, x.dtype)
     if dtype == torch.float64:
-        return _completed(settled, crowded, x, t, lambda x, t: direct_posterior(data, x, t))
-    return _completed(settled, crowded, x, t, lambda x, t: _by_products(data, x, t, torch.float64))
+        return _by_pairs(data, x, t, pairs, lambda x, t: direct_posterior(data, x, t))
+    return _by_pairs(data, x, t, pairs, lambda x, t: _by_products(data, x, t, torch.float64))
 
 
-def _completed(
-    known: Posterior, missing: Tensor, x: Tensor, t: Tensor, kernel: Callable[[Tensor, Tensor], Posterior]
-) -> Posterior:
+def _by_pairs(data: PointSet, x: Tensor, t: Tensor, pairs: Pairs, for_crowded: Kernel) -> Posterior:
+    sparse = sparse_posterior(data, x, t, pairs.row, pairs.column)
+    if not pairs.crowded.any():
+        return sparse
+    return _completed(Posterior(*(part[~pairs.crowded] for part in sparse)), pairs.crowded, x, t, for_crowded)
+
+
+def _completed(known: Posterior, missing: Tensor, x: Tensor, t: Tensor, kernel: Kernel) -> Posterior:
     """Interleave the ``known`` rows with what ``kernel`` gives for the ``missing`` ones."""
     order = missing.argsort(stable=True).argsort()
     rest = kernel(x[missing], t[missing])

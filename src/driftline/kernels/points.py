@@ -3,13 +3,20 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from driftline.kernels.codes import Codes, sparse_below
 from driftline.moments import weighted_mean
-from driftline.tensors import TILE, spans
+from driftline.tensors import TILE, spans, working_dtype
+
+if TYPE_CHECKING:
+    from driftline.kernels.lattice import Lattices
+    from driftline.kernels.tree import Tree
 
 
 class Posterior(NamedTuple):
@@ -19,7 +26,7 @@ class Posterior(NamedTuple):
 
     Attributes:
         mean: The posterior mean, ``(batch, n)``.
-        offset: :math:`s`, about the squared distance to the nearest point.
+        offset: :math:`s`, about the squared distance to the nearest point, where ``t`` is small enough to need it.
         log_mass: :math:`m`.
     """
 
@@ -67,6 +74,42 @@ class PointSet:
         origin, norms = (centre, centred) if 1.5 * centred.max() < plain.max() else (None, plain)
         return Layout(origin, norms.square(), float(norms.max()))
 
+    @cached_property
+    def tree(self) -> "Tree":
+        from driftline.kernels.tree import build  # numba takes a while to import
+
+        points = self.points.detach().to(working_dtype(self.points))
+        return build(points.numpy(), None if self.weights is None else self.weights.detach().numpy())
+
+    @cached_property
+    def small(self) -> tuple[npt.NDArray[np.float32], ...]:
+        """The points, their weights and their bounding box, as float32 arrays."""
+        parts = (points := self.points.detach()), self.log_weights.exp(), torch.stack(points.aminmax(dim=0))
+        return tuple(np.array(part.float().numpy(), order="C") for part in parts)
+
+    @cached_property
+    def lattices(self) -> "Lattices":
+        from driftline.kernels.lattice import Lattices
+
+        return Lattices(self.tree)
+
+    @cached_property
+    def codes(self) -> Codes:
+        return Codes.of(self.points.detach())
+
+    @cached_property
+    def most_pairs(self) -> int:
+        """The most points for which a row is summed pair by pair."""
+        return min(512, max(16, len(self.points) // 128))
+
+    @cached_property
+    def coded_below(self) -> float:
+        """The time below which screening by 8-bit codes is expected to pay; 0 if it never does."""
+        if not Codes.suit(self.points):
+            return 0.0
+        share = self.most_pairs / len(self.points) / 8
+        return sparse_below(self.points.detach(), negligible_exponent(self, torch.float32), share)
+
     def shifted(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """``x`` measured from the layout's origin."""
         origin = self.layout.origin
@@ -91,6 +134,11 @@ def exponent_tolerance(dtype: torch.dtype) -> float:
     return 1e-11 if dtype == torch.float64 else 1e-4
 
 
+def mass_tolerance(dtype: torch.dtype) -> float:
+    """The share of the posterior's mass that may be dropped or misplaced, for results of this dtype."""
+    return 1e-13 if dtype == torch.float64 else 1e-5
+
+
 def negligible_exponent(data: PointSet, dtype: torch.dtype) -> float:
-    """Points this far below the largest log weight hold less than one rounding of the mass, all together."""
-    return math.log(len(data.points) / torch.finfo(dtype).eps)
+    """Points this far below the largest log weight hold less than the tolerance, all together."""
+    return math.log(len(data.points) / mass_tolerance(dtype))

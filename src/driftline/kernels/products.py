@@ -6,6 +6,8 @@ small they are the log weights. Where it is not, they only screen for the points
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,6 +21,16 @@ _QUERIES = 512
 _KEYS = 2048
 _GROUP = 16
 _LOG2_E = math.log2(math.e)
+
+Visit: TypeAlias = Callable[[slice, slice, Tensor, Tensor], None]
+
+
+class Pairs(NamedTuple):
+    """The row and the point of each pair that matters, and a mask of the rows left out for having too many."""
+
+    row: Tensor
+    column: Tensor
+    crowded: Tensor
 
 
 def dense_posterior(data: PointSet, queries: Tensor, t: Tensor) -> Posterior:
@@ -43,23 +55,55 @@ def dense_posterior(data: PointSet, queries: Tensor, t: Tensor) -> Posterior:
     return Posterior(mean if origin is None else mean.add_(origin.to(mean.dtype)), offset, log_mass)
 
 
-def screen(data: PointSet, queries: Tensor, t: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Find the pairs that can affect a result of this dtype.
+def attention_posterior(data: PointSet, queries: Tensor, t: Tensor) -> Posterior:
+    """The same by torch's fused attention for the CPU, for rows that share their time."""
+    keys, rate = data.shifted(data.points.detach(), queries.dtype)[None, None], float(sharpness(t[0]))
+    bias = data.log_weights.add(data.layout.squared_norms, alpha=-rate).to(keys.dtype)
+    mean, log_mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        queries.contiguous()[None, None],
+        keys.contiguous(),
+        keys.contiguous(),
+        attn_mask=bias[None, None, None],
+        scale=2 * rate,
+    )
+    mean, origin = mean[0, 0], data.layout.origin
+    offset = torch.linalg.vector_norm(queries, dim=1).double().square()
+    return Posterior(mean if origin is None else mean.add_(origin.to(mean.dtype)), offset, log_mass[0, 0].double())
 
-    Returns:
-        The row and the point of each pair, and a mask of the rows left out for having too many.
-    """
-    count, dimension = data.points.shape
+
+def screen(data: PointSet, queries: Tensor, t: Tensor, dtype: torch.dtype) -> Pairs:
+    """Find the pairs that can affect a result of this dtype, for queries measured from the layout's origin."""
     # A sum of n products is off by at most n roundings, and two scores are compared.
-    slack = 2 * (dimension + 4) * data.product_error(queries, queries.dtype)
-    exponent = negligible_exponent(data, dtype) + 1e-4 * data.log_weight_range
-    margin = (slack + exponent * t.square()).to(queries.dtype)
-    most_pairs = min(512, max(16, count // 128))
+    slack = 2 * (queries.shape[1] + 4) * data.product_error(queries, queries.dtype)
+    return _near_best(data, _margin(data, slack, t, dtype).to(queries.dtype), partial(_visit_scores, data, queries, t))
 
+
+def screen_by_codes(data: PointSet, x: Tensor, t: Tensor) -> Pairs:
+    """The same from 8-bit products, which leave a wider margin."""
+    queries, count = data.codes.queries(x), len(data.points)
+
+    def visit_all(visit: Visit) -> None:
+        for start in range(0, count, _KEYS):
+            tile = slice(start, min(count, start + _KEYS))
+            for rows in spans(len(x), _QUERIES):
+                scores = _weighted(data.codes.scores(queries, rows, tile), data, tile, t[rows])
+                padding = -scores.shape[1] % _GROUP
+                visit(rows, tile, scores, pad(scores, (0, padding), value=-torch.inf) if padding else scores)
+
+    return _near_best(data, _margin(data, queries.slack, t, x.dtype).float(), visit_all)
+
+
+def _margin(data: PointSet, slack: Tensor, t: Tensor, dtype: torch.dtype) -> Tensor:
+    return slack + (negligible_exponent(data, dtype) + 1e-4 * data.log_weight_range) * t.square()
+
+
+def _near_best(data: PointSet, margin: Tensor, visit_all: Callable[[Visit], None]) -> Pairs:
+    """The points that score within each row's margin of its best."""
+    most_pairs = data.most_pairs
     best = torch.full_like(margin, -torch.inf)
     pairs = torch.zeros_like(margin, dtype=torch.int64)
     # Allocated once: small results kept between large tiles would fragment the heap.
-    found = pairs.new_empty((2, len(queries) * most_pairs))
+    found = pairs.new_empty((2, len(margin) * most_pairs))
     found_scores, filled = margin.new_empty(found.shape[1]), 0
 
     def collect(rows: slice, tile: slice, _: Tensor, scores: Tensor) -> None:
@@ -79,12 +123,12 @@ def screen(data: PointSet, queries: Tensor, t: Tensor, dtype: torch.dtype) -> tu
         found[1, slots] = tile.start + member * peaks.shape[1] + group[hit]
         found_scores[slots] = members[hit, member]
 
-    _visit_scores(data, queries, t, collect)
+    visit_all(collect)
     (row, column), score = found[:, :filled], found_scores[:filled]
     # A row whose scores overflowed has no pair at all, and needs the same second look.
     crowded = (pairs > most_pairs) | ~(best - margin).isfinite()
     kept = (score >= (best - margin)[row]) & ~crowded[row]
-    return row[kept], column[kept], crowded
+    return Pairs(row[kept], column[kept], crowded)
 
 
 def sparse_posterior(data: PointSet, x: Tensor, t: Tensor, row: Tensor, column: Tensor) -> Posterior:
@@ -110,9 +154,7 @@ def sparse_posterior(data: PointSet, x: Tensor, t: Tensor, row: Tensor, column: 
     return Posterior(mean, offset, peak + mass.log())
 
 
-def _visit_scores(
-    data: PointSet, queries: Tensor, t: Tensor, visit: Callable[[slice, slice, Tensor, Tensor], None]
-) -> None:
+def _visit_scores(data: PointSet, queries: Tensor, t: Tensor, visit: Visit) -> None:
     """Call ``visit`` with the rows, the points, those points shifted, and their scores, a tile at a time.
 
     Tiles are padded to whole groups with points that score minus infinity.

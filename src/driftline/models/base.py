@@ -82,6 +82,10 @@ class Model(ABC):
         """This model for a batch that begins at row ``first``, which matters if rows have conditions of their own."""
         return self
 
+    def agreed_seed(self, seed: int) -> int:
+        """One fresh seed for all the processes that hold this model."""
+        return seed
+
     def identity(self) -> Identity:
         """What a calibrated solver knows this model by."""
         try:

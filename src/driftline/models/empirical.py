@@ -10,14 +10,14 @@ from torch import Tensor
 
 from driftline.data.schema import rows_and_schema
 from driftline.errors import InputError
-from driftline.kernels import PointSet, expectation, posterior
+from driftline.kernels import PointSet, Posterior, expectation, posterior
 from driftline.models.base import Model
 from driftline.moments import Moments, weighted_mean
 from driftline.noise import Family, Gaussian
 from driftline.noise.standard import check_family, is_gaussian
-from driftline.scales import Scales, spacing
+from driftline.scales import Scales, rows_to_search, spacing
 from driftline.storage import State
-from driftline.tensors import Points, as_weights, flat, is_tracked, per_sample, result_dtype, untracked
+from driftline.tensors import TILE, Points, as_weights, flat, is_tracked, per_sample, result_dtype, spans, untracked
 
 
 class Empirical(Model):
@@ -60,10 +60,29 @@ class Empirical(Model):
 
     @cached_property
     def scales(self) -> Scales:
-        fine = spacing(self._set.points.detach()) / 4
-        return Scales.of(fine=fine, coarse=self._moments.widest, radius=self._set.layout.radius).under(
-            self.noise, self.event_shape
-        )
+        sample = self._rows(rows_to_search(self._size, self._set.points.shape[1]).to(self.device))
+        scales = Scales.of(fine=spacing(sample) / 4, coarse=self._moments.widest, radius=self._radius())
+        return scales.under(self.noise, self.event_shape)
+
+    @property
+    def _size(self) -> int:
+        return len(self._set.points)
+
+    def _rows(self, index: Tensor) -> Tensor:
+        return self._set.points.detach()[index]
+
+    def _radius(self) -> float:
+        points, mean = self._set.points.detach(), self._moments.mean
+        tiles = spans(len(points), TILE // len(mean))
+        return max(float(torch.linalg.vector_norm(points[rows] - mean, dim=1).max()) for rows in tiles)
+
+    def _posterior(self, x: Tensor, t: Tensor) -> Posterior:
+        return posterior(self._set, flat(x), t)
+
+    def _expectation(
+        self, x: Tensor, t: Tensor, of: Callable[..., Tensor] | None, *beside: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return expectation(self._set, self.noise, x, t, of, *beside)
 
     def steer(self, x: Tensor, t: Tensor) -> Tensor:
         if is_gaussian(self.noise):
@@ -75,12 +94,12 @@ class Empirical(Model):
 
     def _nearest(self, x: Tensor, t: Tensor) -> Tensor:
         """The data point whose noise is centred nearest to each row."""
-        centred = flat(x - self.noise.at(torch.zeros_like(x), t))
-        return posterior(self._set, centred, torch.zeros_like(t)).mean.reshape(x.shape).to(x.dtype)
+        centred = x - self.noise.at(torch.zeros_like(x), t)
+        return self._posterior(centred, torch.zeros_like(t)).mean.reshape(x.shape).to(x.dtype)
 
     def _denoise(self, x: Tensor, t: Tensor, anywhere: bool = False) -> Tensor:
         if is_gaussian(self.noise):
-            return posterior(self._set, flat(x), t).mean.reshape(x.shape)
+            return self._posterior(x, t).mean.reshape(x.shape)
         return self._expect(None, x, t, partial(self._nearest, x, t) if anywhere else None)
 
     def _drift(self, x: Tensor, t: Tensor, anywhere: bool = False) -> Tensor:
@@ -102,8 +121,8 @@ class Empirical(Model):
         if self.singular:
             self._require_noise(t, "density")
         if not is_gaussian(self.noise):
-            return expectation(self._set, self.noise, x, t)[1]
-        sums = posterior(self._set, flat(x), t)
+            return self._expectation(x, t, None)[1]
+        sums = self._posterior(x, t)
         return sums.log_mass + Gaussian.log_density_at(sums.offset, t, flat(x).shape[1])
 
     def _denoiser_rate(self, x: Tensor, t: Tensor) -> Tensor:
@@ -116,8 +135,8 @@ class Empirical(Model):
             deviation = mean - y
             return -deviation * per_sample(flat(deviation * y).sum(1) / t**3, y)
 
-        mean = expectation(self._set, self.noise, x, t, lambda y, _: y)[0]
-        return expectation(self._set, self.noise, x, t, third_moment_less_covariance, mean)[0]
+        mean = self._expectation(x, t, lambda y, _: y)[0]
+        return self._expectation(x, t, third_moment_less_covariance, mean)[0]
 
     def _curvature(self, x: Tensor, t: Tensor) -> Tensor:
         if not is_gaussian(self.noise):
@@ -132,7 +151,7 @@ class Empirical(Model):
         self, of: Callable[..., Tensor] | None, x: Tensor, t: Tensor, elsewhere: Callable[[], Tensor] | None = None
     ) -> Tensor:
         """A posterior mean. Where the density is 0 there is none, and ``elsewhere`` stands in if it is given."""
-        mean, log_density = expectation(self._set, self.noise, x, self._above_zero(t), of)
+        mean, log_density = self._expectation(x, self._above_zero(t), of)
         empty = log_density.isinf()
         if not untracked(empty).any():
             return mean

@@ -49,6 +49,9 @@ class Wrapper(Model):
         shifted.model = self.model.from_row(first)
         return shifted
 
+    def agreed_seed(self, seed: int) -> int:
+        return self.model.agreed_seed(seed)
+
     def land(self, x: Tensor) -> Tensor:
         return self.model.land(x)
 

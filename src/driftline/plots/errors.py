@@ -1,4 +1,4 @@
-"""Where solvers err, and by how much."""
+"""Where solvers and models err, and by how much."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 
+from driftline.analysis.comparison import Comparison
 from driftline.analysis.curvature import curvature_profile
 from driftline.flow.prior import prior_points
 from driftline.flow.transport import transport
@@ -26,6 +27,20 @@ def curvature(model: Model, *, ax: Axes | None = None) -> Axes:
     if mean.max() > 0:
         ax.set_ylim(1e-6 * mean.max(), 4 * mean.max())
     ax.legend(frameon=False, loc="lower left")
+    return ax
+
+
+def comparison(result: Comparison, *, ax: Axes | None = None) -> Axes:
+    """What ``compare`` found, against ``t``."""
+    ax, times, gap, stderr = panel(ax, (6, 4)), array(result.times), array(result.gap), array(result.stderr)
+    ax.fill_between(times, gap - 2 * stderr, gap + 2 * stderr, color=COLOURS[0], alpha=0.2, linewidth=0)
+    ax.plot(times, gap, color=COLOURS[0], label="model to reference")
+    others = {"model to Gaussian": result.model_to_gaussian, "reference to Gaussian": result.reference_to_gaussian}
+    for (label, values), colour, style in zip(others.items(), COLOURS[1:], ("--", ":"), strict=False):
+        if values is not None:
+            ax.plot(times, array(values), style, color=colour, label=label)
+    ax.set(xscale="log", xlabel="$t$", ylabel="root-mean-square gap between denoisers", ylim=(0, None))
+    ax.legend(frameon=False)
     return ax
 
 

@@ -7,6 +7,7 @@ from matplotlib import pyplot
 from matplotlib.animation import PillowWriter
 
 from driftline import plots
+from driftline.analysis.comparison import compare
 from driftline.files import replacing
 from driftline.models.base import Model
 from driftline.models.empirical import Empirical
@@ -16,6 +17,9 @@ from driftline.plots.common import require_points
 from driftline.plots.line import TWO_POINTS
 from driftline.plots.points import save_figure
 from driftline.synthetic import mixture, spiral
+from driftline.training.fit import fit
+
+_COMPARISON_STEPS = 1000
 
 
 def example(kind: str, noise: Family) -> Model:
@@ -24,7 +28,7 @@ def example(kind: str, noise: Family) -> Model:
             return Empirical(TWO_POINTS, noise=noise)
         case "particles":
             return Empirical([[-1.0, -0.6], [1.0, -0.6], [0.0, 1.1]], noise=noise)
-        case "animation":
+        case "animation" | "comparison":
             return Empirical(spiral(1500, 0), noise=noise)
         case "field" | "curvature" | "solvers" if is_gaussian(noise):
             return mixture(8, 2, 0)
@@ -34,7 +38,7 @@ def example(kind: str, noise: Family) -> Model:
 def draw(kind: str, model: Model, path: Path) -> None:
     pyplot.switch_backend("agg")
     try:
-        result = getattr(plots, kind)(require_points(model, kind).data if kind == "families" else model)
+        result = getattr(plots, kind)(_subject(kind, model))
         if kind != "animation":
             save_figure(pyplot.gcf(), path)
             return
@@ -42,3 +46,12 @@ def draw(kind: str, model: Model, path: Path) -> None:
             result.save(draft, PillowWriter(fps=14), dpi=80)
     finally:
         pyplot.close()
+
+
+def _subject(kind: str, model: Model) -> object:
+    if kind == "families":
+        return require_points(model, kind).data
+    if kind == "comparison":
+        exact = require_points(model, kind)
+        return compare(fit(exact.data, steps=_COMPARISON_STEPS, noise=model.noise), exact, n=1024)
+    return model

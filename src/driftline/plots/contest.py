@@ -13,7 +13,7 @@ from driftline.plots.points import save_figure
 _SHOWN = 12
 
 
-def draw_comparison(
+def draw_contest(
     folder: Path, errors: dict[str, dict[int, float]], images: dict[str, dict[int, Tensor]], truth: Tensor
 ) -> None:
     """Write ``calls.png`` and ``images.png``. Results go by solver, ours being the first two, and by calls."""

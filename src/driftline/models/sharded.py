@@ -1,0 +1,91 @@
+"""The exact model of points that are spread over several processes."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from driftline.errors import InputError
+from driftline.identity import Identity, fingerprint
+from driftline.kernels import Posterior
+from driftline.kernels.points import sharpness
+from driftline.kernels.ranks import Ranks
+from driftline.models.base import Model
+from driftline.models.empirical import Empirical
+from driftline.moments import Moments
+from driftline.noise import Family
+from driftline.noise.standard import family_name
+from driftline.storage import State
+from driftline.tensors import Points, flat
+
+
+class Sharded(Empirical):
+    """An ``Empirical`` model of every rank's ``shard``, in the order of the ranks.
+
+    Every rank makes the same calls with the same arguments, and gets the whole result. Under ``torchrun`` the
+    process group is started if there is none.
+
+    Args:
+        weights: Those of this shard's rows, in a scale that all ranks share.
+    """
+
+    def __init__(
+        self, shard: Points, weights: Points | None = None, noise: Family = Model.noise, group: Any = None
+    ) -> None:
+        super().__init__(shard, weights, noise)
+        if not dist.is_initialized():
+            if "RANK" not in os.environ:
+                raise InputError("Sharded needs a process group; start the program with torchrun, or use Empirical")
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+        self._ranks = ranks = Ranks(group, self.device)
+        ranks.require_same((self.event_shape, self.dtype, family_name(noise)), "shape, dtype and noise")
+        own = float(len(self.data) if self.weights is None else self.weights.detach().sum())
+        counts, totals = ranks.gather(len(self._set.points), own).T
+        self._first, self._count = int(counts[: ranks.rank].sum()), int(counts.sum())
+        self._share = own / float(totals.sum())
+
+    def agreed_seed(self, seed: int) -> int:
+        return int(self._ranks.least(torch.tensor(seed, device=self.device)))
+
+    def identity(self) -> Identity:
+        return Identity(fingerprint(self._count, [self._moments.mean.float()]), self.event_shape)
+
+    @property
+    def moments(self) -> Moments:
+        return self._moments
+
+    @cached_property
+    def _moments(self) -> Moments:
+        return Moments.of_points(self._set.points, self._set.weights, lambda part: self._ranks.sum(self._share * part))
+
+    @property
+    def _size(self) -> int:
+        return self._count
+
+    def _rows(self, index: Tensor) -> Tensor:
+        points, index = self._set.points.detach(), index - self._first
+        held = (index >= 0) & (index < len(points))
+        return self._ranks.sum(points[index.clamp(0, len(points) - 1)].double() * held[:, None])
+
+    def _radius(self) -> float:
+        return float(self._ranks.gather(super()._radius()).max())
+
+    def _posterior(self, x: Tensor, t: Tensor) -> Posterior:
+        x, t = self._ranks.shared(x, t)
+        return self._ranks.merge(super()._posterior(x, t), self._share, sharpness(t))
+
+    def _expectation(
+        self, x: Tensor, t: Tensor, of: Callable[..., Tensor] | None, *beside: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        x, t, *others = self._ranks.shared(x, t, *beside)
+        mean, log_density = super()._expectation(x, t, of, *others)
+        part = Posterior(flat(mean), torch.zeros_like(t), log_density.clamp(min=-1e300))
+        whole = self._ranks.merge(part, self._share, torch.zeros_like(t))
+        return whole.mean.reshape(x.shape), whole.log_mass.masked_fill(whole.log_mass < -1e299, -torch.inf)
+
+    def _state(self) -> State:
+        raise InputError("a Sharded model cannot be saved or moved, since no rank has all of it; keep the shards")
