@@ -115,7 +115,7 @@ def _is_within(boxes: Array, node: int, x: Array, t: float, reach: float) -> boo
     for k in range(len(x)):
         low, high = np.float64(boxes[node, 0, k]), np.float64(boxes[node, 1, k])
         farthest, width = farthest + max(x[k] - low, high - x[k]) ** 2, max(width, high - low)
-    return bool(width < 3 * t or farthest < 1.5 * reach < 1e300)
+    return bool(width < len(x) * t or farthest < max(1.5, len(x) / 2) * reach < 1e300)
 
 
 @compiled

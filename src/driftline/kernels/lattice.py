@@ -23,6 +23,7 @@ _FAINTEST = math.exp(-(_WINDOW**2) / 2)
 # A bound on what those two cuts leave out, as a share of the whole weight at the kernel's peak.
 _CUT = 4 * _FAINTEST
 _MOST_TICKS_IN_WINDOW = 64
+_LANES = 8
 _MOST_CELLS = 1 << 23
 # For each dimension, the number of points below which the tree is as fast. Being pruned costs it about six times
 # as much for each point that it keeps.
@@ -101,7 +102,7 @@ def _build(tree: Tree, level: float) -> Lattice | None:
     _scatter(lattice, tree.columns, tree.weights, np.ones((3, _SPREAD)), np.zeros(3, np.int64))
     # Subnormal products are slow.
     lattice.masses[lattice.masses < 1e-22] = 0
-    return lattice._replace(masses=lattice.masses.astype(np.float32))
+    return lattice._replace(masses=np.pad(lattice.masses.astype(np.float32), [(0, 0), (0, 0), (0, _LANES)]))
 
 
 _RATIOS = tuple(math.exp(-(2 * j + 1) / 2) for j in range(_SPREAD))
@@ -150,6 +151,10 @@ def _gather(
 
         mass = along_0 = along_1 = along_2 = 0.0
         plain, tilted, first = kernels[2, 0], kernels[2, 1], windows[2, 0]
+        # Zeros fill the window to whole vectors, and the lattice has room for them.
+        length = -(-windows[2, 1] // _LANES) * _LANES
+        for k in range(windows[2, 1], length):
+            plain[k] = tilted[k] = 0
         for i in range(windows[0, 1]):
             for j in range(windows[1, 1]):
                 gain = np.float64(kernels[0, 0, i]) * kernels[1, 0, j]
@@ -157,7 +162,7 @@ def _gather(
                     continue
                 line = lattice.masses[windows[0, 0] + i, windows[1, 0] + j, first:]
                 total = moment = np.float32(0)
-                for k in range(windows[2, 1]):
+                for k in range(length):
                     total += line[k] * plain[k]
                     moment += line[k] * tilted[k]
                 mass += gain * total

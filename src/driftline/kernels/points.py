@@ -107,7 +107,7 @@ class PointSet:
         """The time below which screening by 8-bit codes is expected to pay; 0 if it never does."""
         if not Codes.suit(self.points):
             return 0.0
-        share = self.most_pairs / len(self.points) / 8
+        share = self.most_pairs / len(self.points) / 4
         return sparse_below(self.points.detach(), negligible_exponent(self, torch.float32), share)
 
     def shifted(self, x: Tensor, dtype: torch.dtype) -> Tensor:

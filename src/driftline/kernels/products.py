@@ -5,7 +5,7 @@ small they are the log weights. Where it is not, they only screen for the points
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from driftline.kernels.points import PointSet, Posterior, negligible_exponent, sharpness
+from driftline.kernels.points import PointSet, Posterior, mass_tolerance, negligible_exponent, sharpness
 from driftline.linear import linear
 from driftline.tensors import TILE, spans
 
@@ -133,8 +133,10 @@ def _near_best(data: PointSet, margin: Tensor, visit_all: Callable[[Visit], None
 
 def sparse_posterior(data: PointSet, x: Tensor, t: Tensor, row: Tensor, column: Tensor) -> Posterior:
     """Sum over the given pairs, from float64 differences. Rows with no pair hold nothing of use."""
-    points, x = data.points.detach(), x.double()
-    pieces = list(spans(len(row), TILE // 8 // x.shape[1]))
+    points, least_share, x = data.points.detach(), mass_tolerance(x.dtype) / 1000 / data.most_pairs, x.double()
+
+    def pieces() -> Iterator[slice]:
+        return spans(len(row), TILE // 8 // x.shape[1])
 
     def per_row(values: Tensor, reduction: str) -> Tensor:
         return values.new_zeros(len(x)).scatter_reduce_(0, row, values, reduction, include_self=False)
@@ -142,14 +144,17 @@ def sparse_posterior(data: PointSet, x: Tensor, t: Tensor, row: Tensor, column: 
     def neighbours(piece: slice) -> Tensor:
         return points.index_select(0, column[piece]).double()
 
-    distances = torch.cat([neighbours(p).sub_(x.index_select(0, row[p])).square_().sum(1) for p in pieces])
+    distances = torch.cat([neighbours(p).sub_(x.index_select(0, row[p])).square_().sum(1) for p in pieces()])
     offset = per_row(distances, "amin")
     exponents = data.log_weights[column] - (distances - offset[row]) * sharpness(t)[row]
     peak = per_row(exponents, "amax")
     weights = (exponents - peak[row]).exp_()
     mass = per_row(weights, "sum")
     shares, mean = weights / mass[row], torch.zeros_like(x)
-    for piece in pieces:
+    # The screen's margin let through many pairs that turn out not to matter.
+    matters = shares > least_share
+    row, column, shares = row[matters], column[matters], shares[matters]
+    for piece in pieces():
         mean.index_add_(0, row[piece], neighbours(piece).mul_(shares[piece, None]))
     return Posterior(mean, offset, peak + mass.log())
 
