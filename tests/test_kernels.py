@@ -9,6 +9,7 @@ from oracles import direct_sum
 from torch.testing import assert_close
 
 import driftline as dl
+from driftline import moments
 from driftline.bench.memory import peak_megabytes
 from driftline.kernels import tiling
 from driftline.kernels.products import screen_by_codes
@@ -114,6 +115,15 @@ def test_large_mapped_images_give_the_direct_sum_at_every_time(dtype, tmp_path):
         assert_close(model.denoise(x, t).double(), direct_sum(model.data, None, x, t)[0], atol=5e-3, rtol=0)
     assert model._set.points.dtype == torch.from_numpy(np.empty(0, dtype)).dtype
     assert "codes" in vars(model._set) or not torch.cpu._is_vnni_supported()
+
+
+def test_the_covariance_of_large_data_keeps_each_columns_digits(monkeypatch):
+    monkeypatch.setattr(moments, "_MOST_WIDE_PRODUCTS", 0)
+    scales = torch.tensor([1.0, 30.0, 1000.0])
+    data = (torch.randn(5000, 3) + 100) * scales
+    found = moments.Moments.of_points(data)
+    covariance = found.axes * found.variances @ found.axes.T
+    assert_close(covariance / scales.outer(scales), (data.double() / scales).T.cov(correction=0), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("count", [100, 5000])

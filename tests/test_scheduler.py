@@ -113,6 +113,27 @@ def test_image_to_image_follows_the_flow_from_where_it_starts(name):
     assert len(inputs) == 18 and rms(found - dl.transport(model, start, t, 0, calls=40)) < 0.01 * rms(found)
 
 
+def test_inpainting_keeps_what_is_masked_and_converges_elsewhere():
+    pipe, arguments = stable_diffusion(diffusers.StableDiffusionInpaintPipeline)
+    arguments |= {"image": torch.rand(2, 3, 8, 8), "mask_image": (torch.arange(8) < 4).float().expand(2, 1, 8, 8)}
+    pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config, timestep_spacing="trailing")
+    truth = latents(pipe, arguments, 250)
+    pipe.scheduler = dl.Scheduler.of(pipe)
+    found = latents(pipe, arguments, 30)
+    assert torch.equal(found[..., 4:], truth[..., 4:]) and rms(found - truth) < 0.03 * rms(truth)
+
+
+def test_a_saved_pipeline_opens_with_its_scheduler(tmp_path):
+    pipe = quiet(tiny_pipeline())
+    pipe.scheduler = dl.Scheduler.of(pipe)
+    pipe.save_pretrained(tmp_path)
+    again = dl.Scheduler.from_pretrained(tmp_path, subfolder="scheduler")
+    for scheduler in (pipe.scheduler, again):
+        scheduler.set_timesteps(7)
+    assert torch.equal(again.timesteps, pipe.scheduler.timesteps)
+    assert dl.load(tmp_path).scales.t_max == pytest.approx(157.4, abs=0.1)
+
+
 @pytest.mark.parametrize("announced", [True, False])
 def test_starting_part_way(announced):
     scheduler, network = ideal()

@@ -100,6 +100,11 @@ def test_guidance_extrapolates_the_condition():
     assert_close(dl.sample(guided, 4, seed=1), dl.sample(model.given(shift=1.5), 4, seed=1))
 
 
+def test_guidance_needs_one_working_space(fitted):
+    with pytest.raises(ValueError, match="scale their data differently"):
+        dl.Guided(fitted, dl.Empirical(torch.randn(5, 2)), 2.0)
+
+
 def test_a_learnt_variance_is_left_out():
     ideal = KnownNetwork("noise", SCHEDULES["sigma"][1])
     both = dl.wrap(lambda x, t: (torch.cat([ideal(x, t), 9 * x], 1),), shape=(3,), prediction="noise", schedule=Sigma())

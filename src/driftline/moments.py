@@ -7,11 +7,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from driftline.linear import linear
 from driftline.tensors import TILE, spans
 
 # Past this dimension a full covariance costs more than sampling does, so only leading axes are kept.
 _FULL_DIMENSION = 1024
 _LEADING_AXES = 128
+_MOST_WIDE_PRODUCTS = 1 << 33
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class Moments:
             return pool(sum(map(term, deviations()), mean.new_zeros(())))
 
         if dimension <= _FULL_DIMENSION:
-            return cls.of_covariance(mean, total(lambda tile: tile.T @ tile))
+            narrow = points.is_cpu and points.dtype != torch.float64 and count * dimension**2 > _MOST_WIDE_PRODUCTS
+            return cls.of_covariance(mean, total(_narrow_gram if narrow else lambda tile: tile.T @ tile))
 
         # Two rounds of subspace iteration from a fixed start.
         generator = torch.Generator().manual_seed(0)
@@ -88,6 +91,13 @@ class Moments:
 
     def to(self, device: torch.device | str) -> Self:
         return type(self)(**{name: tensor.to(device) for name, tensor in vars(self).items()})
+
+
+def _narrow_gram(tile: Tensor) -> Tensor:
+    """``tile.T @ tile`` by float32 products, each column at its own scale, where float64 would take seconds."""
+    scale = tile.abs().amax(0).clamp(min=1e-150)
+    columns = (tile / scale).float().T.contiguous()
+    return linear(columns, columns) * scale.outer(scale)
 
 
 def weighted_mean(points: Tensor, weights: Tensor | None) -> Tensor:

@@ -126,10 +126,16 @@ def _sampling(name: str, data: Tensor, seed: int, quick: bool) -> Report:
         seconds, reached = time.perf_counter() - began, ((samples - truth).abs().amax(1) < 0.01).double().mean()
         return {"sampler": sampler, "calls": calls, "share converged": float(reached), "seconds": seconds}
 
-    rows = [timed("Heun", 35, heun), *(timed("driftline", calls, partial(ours, calls)) for calls in (10, 12, 16, 32))]
+    rows = [timed("Heun", 35, heun)]
+    for calls in range(10, 32):
+        row = timed("driftline", calls, partial(ours, calls))
+        if float(row["share converged"]) >= float(rows[0]["share converged"]):
+            break
+    rows += [row, *(timed("driftline", calls, partial(ours, calls)) for calls in (16, 32))]
     method = (
         f"{name}, {len(start)} samples from t = 80, and the share that reach the endpoint of a run of 200 calls. Heun "
-        "uses the better baseline. Each of driftline's times includes building a new model and its index."
+        "uses the better baseline; driftline's first budget is the least from 10 that converges as often. "
+        "Each of driftline's times includes building a new model and its index."
     )
     rows = [row | {"speed-up": float(rows[0]["seconds"]) / float(row["seconds"])} for row in rows]
     return Report("Sampling an exact model", method, rows)

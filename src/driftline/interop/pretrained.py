@@ -1,6 +1,7 @@
 """Opening an unconditional diffusers model."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,12 @@ def load_pretrained(source: str, device: torch.device | str | None, precision: s
     nested = _find(source, "unet/config.json") is not None
     settings = _read(source, "scheduler/scheduler_config.json" if nested else "scheduler_config.json")
     try:
-        network = library.UNet2DModel.from_pretrained(
-            source, subfolder="unet" if nested else None, use_safetensors=True
-        )
+        with warnings.catch_warnings():
+            # It is about how diffusers calls the hub, which a user cannot change.
+            warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")
+            network = library.UNet2DModel.from_pretrained(
+                source, subfolder="unet" if nested else None, use_safetensors=True
+            )
     except (OSError, ValueError, RuntimeError) as error:
         raise ModelFileError(
             f'cannot load "{source}": it has no whole safetensors weights, and pickles are never read; open it with '

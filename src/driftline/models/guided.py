@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from driftline.errors import InputError
@@ -20,6 +21,11 @@ class Guided(Wrapper):
         for name in ("event_shape", "device", "noise"):
             if getattr(conditional, name) != getattr(unconditional, name):
                 raise InputError(f"conditional and unconditional differ in their {name}; give models that share it")
+        probes = (
+            torch.arange(2.0, device=self.device).reshape(2, *[1] * len(self.event_shape)).expand(2, *self.event_shape)
+        )
+        if not torch.allclose(conditional.to_data(probes).double(), unconditional.to_data(probes).double()):
+            raise InputError("conditional and unconditional scale their data differently; give models that share it")
         if as_tensor(scale, "scale").ndim:
             raise InputError("scale must be one number; 1 is no guidance")
         self.unconditional, self.scale, self.exact = unconditional, float(scale), False
