@@ -1,3 +1,4 @@
+import pickle
 import sys
 
 import numpy as np
@@ -124,6 +125,18 @@ def test_the_covariance_of_large_data_keeps_each_columns_digits(monkeypatch):
     found = moments.Moments.of_points(data)
     covariance = found.axes * found.variances @ found.axes.T
     assert_close(covariance / scales.outer(scales), (data.double() / scales).T.cov(correction=0), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("count", "t"), [(1000, 0.3), (20_000, 0.3), (20_000, 1e-3)])
+def test_threads_and_copies_change_nothing(count, t):
+    model, x, threads = dl.Empirical(torch.randn(count, 2)), torch.randn(3001, 2), torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        expected = model.denoise(x, t)
+        torch.set_num_threads(3)
+        assert torch.equal(pickle.loads(pickle.dumps(model)).denoise(x, t), expected)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("count", [100, 5000])
