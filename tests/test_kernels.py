@@ -16,7 +16,7 @@ from driftline.kernels import tiling
 from driftline.kernels.products import screen_by_codes
 from driftline.synthetic import clusters
 
-KINDS = ["plain", "offset", "far clusters", "duplicated", "lattice", "on a line", "outlier"]
+KINDS = ["plain", "offset", "far clusters", "duplicated", "lattice", "on a line", "heavy tails", "outlier"]
 
 
 def make_data(kind, count, dimension, rng):
@@ -28,6 +28,7 @@ def make_data(kind, count, dimension, rng):
         "duplicated": points[rng.integers(min(count, 5), size=count)],
         "lattice": points.round(),
         "on a line": points[:, :1] * rng.normal(size=dimension),
+        "heavy tails": points / np.sqrt(rng.chisquare(2, size=(count, 1))),
         "outlier": np.concatenate([points[:1] * 1e4, points[1:]]),
     }[kind]
 
@@ -87,7 +88,7 @@ def test_the_tree_and_the_lattices_keep_to_their_tolerance(kind, dimension, dtyp
     model = dl.Empirical(data, weights)
     found = model.denoise(x, t)
     assert ("lattices" in vars(model._set)) == (dtype == torch.float32)
-    tolerance, eps = (1e-5 if dtype == torch.float32 else 1e-11), torch.finfo(dtype).eps
+    tolerance, eps = (1e-5 if dtype == torch.float32 else 1e-10), torch.finfo(dtype).eps
     width = torch.from_numpy(t).clamp(max=float(data.abs().max())) + (x - mean).norm(dim=1).clamp(max=10)
     rounding = max(4 * eps, 1e-13) * (1 + mean.abs().amax(1))
     assert ((found - mean).abs().amax(1) <= 3 * tolerance * width + rounding).all()

@@ -25,19 +25,22 @@ _FLOAT32_HALVINGS = 56
 def tree_posterior(data: PointSet, x: Tensor, t: Tensor) -> Posterior:
     tree, tolerance, single = data.tree, mass_tolerance(x.dtype), x.dtype == torch.float32
     queries, times = np.ascontiguousarray(x.detach().numpy(), np.float64), np.array(t.detach().numpy())
+    narrow = single and tree.columns.dtype == np.float32 and x.shape[1] <= 3
+    mean, offset, mass = np.zeros(queries.shape), np.zeros(len(x)), np.zeros(len(x))
+
+    def add(points: Tree, rows: Array, tolerance: float) -> None:
+        def run(part: slice) -> None:
+            # A stack of nodes and their gaps; a node's mass, and that times its mean; its terms.
+            workspace = np.empty(64, np.int64), np.empty(64), np.empty(4 + x.shape[1]), np.empty(_RUN)
+            _descend(points, queries, times, rows[part], tolerance, narrow, workspace, mean, offset, mass)
+
+        in_threads(run, len(rows), points.columns.shape[1])
+
     if single and len(data.points) >= LEAST_POINTS.get(x.shape[1], math.inf):
         mean, mass = data.lattices.sums(queries, times, tolerance)
-    else:
-        mean, mass = np.zeros(queries.shape), np.zeros(len(x))
-    offset, left = np.zeros(len(x)), np.flatnonzero(mass == 0)
-    narrow = single and tree.columns.dtype == np.float32 and x.shape[1] <= 3
-
-    def run(part: slice) -> None:
-        # A stack of nodes and their gaps; a node's mass, and that times its mean; its terms.
-        workspace = np.empty(64, np.int64), np.empty(64), np.empty(4 + x.shape[1]), np.empty(_RUN)
-        _descend(tree, queries, times, left[part], tolerance, narrow, workspace, mean, offset, mass)
-
-    in_threads(run, len(left), len(data.points))
+        if (strays := data.lattices.strays) is not None:
+            add(strays, np.flatnonzero(mass), tolerance / 10)
+    add(tree, np.flatnonzero(mass == 0), tolerance)
     return Posterior(*map(torch.from_numpy, (mean, offset, np.log(mass / tree.total_weight))))
 
 
@@ -54,13 +57,17 @@ def _descend(
     offsets: Array,
     masses: Array,
 ) -> None:
-    """For each row, the sum of ``weight · 2^(-rate · (distance² - offset))``, and the points' mean under it."""
+    """Add ``weight · 2^(-rate · (distance² - offset))`` to each row's mass, and update its mean under that."""
     dimension, boxes, ranges = queries.shape[1], tree.boxes, tree.ranges
     stack, stack_gaps, part, scratch = workspace
     for row in rows:
         x, t = queries[row], max(times[row], 1e-75)
         rate = _LOG2_E / (2 * t * t)
-        offset, mass, reach = 1e300, 0.0, 1e300
+        mass = masses[row]
+        offset = 0.0 if mass else 1e300
+        reach = np.log2(tree.total_weight / (tolerance * mass)) / rate if mass else 1e300
+        for k in range(dimension):
+            means[row, k] *= mass
         stack[0], stack_gaps[0], top = 0, _gap(boxes, 0, x), 1
         while top:
             top -= 1

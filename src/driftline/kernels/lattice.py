@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from driftline.kernels.compiled import Array, add_sixteen, compiled, in_threads
-from driftline.kernels.tree import Tree
+from driftline.kernels.tree import Tree, build
 from driftline.tensors import TILE, fixed_subset
 
 _LEAST_WIDTH = 1.94
@@ -45,27 +45,32 @@ class Lattice(NamedTuple):
 
 
 class Lattices:
-    """Those of one set of points, half an octave apart. Each is made when it is first needed."""
+    """Those of one set of points, half an octave apart. Each is made when it is first needed.
+
+    Attributes:
+        strays: The few points far from the rest, if any. Heavy tails would make every lattice too large.
+    """
 
     def __init__(self, tree: Tree) -> None:
-        self._tree, self._made = tree, dict[float, Lattice | None]()
-        self._weight, sides = tree.total_weight, tree.boxes[0, 1].astype(float) - tree.boxes[0, 0]
-        # A spacing much wider than the data would blur the mean.
-        self._coarsest = np.floor(2 * np.log2(max(sides.max() / 4, 1e-30)))
         dimension, count = tree.columns.shape
-        sample = torch.from_numpy(tree.columns.T[fixed_subset(count, 512).numpy()]).double()
-        share = LEAST_POINTS[dimension] / _PRUNING_COST / count
+        sample = tree.columns.T[fixed_subset(count, 4096).numpy()].astype(float)
+        self._bulk, self.strays = _split(tree, sample)
+        self._made, self._weight = dict[float, Lattice | None](), tree.total_weight
+        # A spacing much wider than the data would blur the mean.
+        side = np.diff(self._bulk.boxes[0].astype(float), axis=0).max()
+        self._coarsest = np.floor(2 * np.log2(max(side / 4, 1e-30)))
         # Below this time, so few points are within reach of a typical row that the tree is faster.
-        self._least_time = max(float(np.quantile(torch.pdist(sample).numpy(), share)) / 5.5, 1e-300)
+        distances, share = torch.pdist(torch.from_numpy(sample[:512])), LEAST_POINTS[dimension] / _PRUNING_COST / count
+        self._least_time = max(float(np.quantile(distances.numpy(), share)) / 5.5, 1e-300)
 
     def sums(self, x: Array, t: Array, tolerance: float) -> tuple[Array, Array]:
-        """Each row's posterior mean and sum of ``weight · kernel``. The sum is 0 where the tolerance cannot be met."""
+        """Without the strays, each row's mean and sum of ``weight · kernel``; 0 where that would be too rough."""
         mean, mass = np.zeros(x.shape), np.zeros(len(x))
         levels = np.floor(2 * np.log2(np.maximum(t, self._least_time) / _LEAST_WIDTH)).clip(None, self._coarsest)
         served = t > self._least_time
         for level in np.unique(levels[served]).tolist():
             if level not in self._made:
-                self._made[level] = _build(self._tree, level)
+                self._made[level] = _build(self._bulk, level)
             if (lattice := self._made[level]) is not None:
                 rows = np.flatnonzero(served & (levels == level))
                 if lattice.masses.size > TILE // 4:
@@ -75,6 +80,20 @@ class Lattices:
                 in_threads(run, len(rows), LEAST_POINTS[x.shape[1]])
         mass[mass * tolerance < 2 * _CUT * self._weight] = 0
         return mean, mass
+
+
+def _split(tree: Tree, sample: Array) -> tuple[Tree, Tree | None]:
+    """The bulk, with no node but the root, and a tree of the other points. Both keep the weights' scale."""
+    low, high = np.quantile(sample, [0.01, 0.99], axis=0)[:, :, None]
+    inside = ((tree.columns >= low - (high - low) / 2) & (tree.columns <= high + (high - low) / 2)).all(0)
+    if inside.all():
+        return tree, None
+    weighted, columns = len(tree.weights) > 0, np.compress(inside, tree.columns, 1)
+    box = np.stack([columns.min(1), columns.max(1)])[None]
+    bulk = tree._replace(columns=columns, weights=tree.weights[inside] if weighted else tree.weights, boxes=box)
+    strays = build(tree.columns.T[~inside], tree.weights[~inside] if weighted else None)
+    heaviest = tree.weights[~inside].max() if weighted else 1.0
+    return bulk, strays._replace(weights=heaviest * strays.weights, total_weight=tree.total_weight)
 
 
 def _sum_rows(lattice: Lattice, x: Array, t: Array, rows: Array, mean: Array, mass: Array, part: slice) -> None:
