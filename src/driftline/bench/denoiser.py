@@ -45,7 +45,8 @@ def _images(seed: int, quick: bool) -> tuple[str, Tensor]:
 
 def _cases(table: Tensor, images: tuple[str, Tensor], seed: int, quick: bool) -> Iterator[tuple[str, Tensor, int]]:
     generator = torch.Generator().manual_seed(seed)
-    rows = flat(table).double()
+    # Fused attention falls back to a slow path unless each row is contiguous.
+    rows = flat(table).double().contiguous()
     yield "table", ((rows - rows.mean(0)) / rows.std(0).clamp(min=1e-300)).float(), 64 if quick else 4096
     yield *images, 256
     if quick:
