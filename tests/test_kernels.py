@@ -88,9 +88,12 @@ def test_the_tree_and_the_lattices_keep_to_their_tolerance(kind, dimension, dtyp
     model = dl.Empirical(data, weights)
     found = model.denoise(x, t)
     assert ("lattices" in vars(model._set)) == (dtype == torch.float32)
-    tolerance, eps = (1e-5 if dtype == torch.float32 else 1e-10), torch.finfo(dtype).eps
+    tolerance, eps = (1e-5 if dtype == torch.float32 else 1e-11), torch.finfo(dtype).eps
     width = torch.from_numpy(t).clamp(max=float(data.abs().max())) + (x - mean).norm(dim=1).clamp(max=10)
     rounding = max(4 * eps, 1e-13) * (1 + mean.abs().amax(1))
+    # Between distant points, float64's own rounding of the squared distances shifts weight from one to the other.
+    nearest = (x[:, None].double() - data).norm(dim=2).amin(1)
+    rounding += 2e-15 * nearest**3 / torch.from_numpy(t) ** 2
     assert ((found - mean).abs().amax(1) <= 3 * tolerance * width + rounding).all()
     assert_close(model.log_density(x, t).double(), log_density, atol=2 * tolerance, rtol=16 * eps)
 
