@@ -135,7 +135,8 @@ def _calibrate(model: Model, calls: int, teacher: Teacher, effort: _Effort, mete
         max((model.scales.t_min, *landing)),
         lambda: meter.spent <= limit,
     )
-    table = regression(effort.fitted).fit(levels + landing)[0]
+    final = trial if effort.searched == effort.fitted else regression(effort.fitted)
+    table = final.fit(levels + landing)[0]
 
     def held_out_errors(method: Method) -> Tensor:
         unseen, top = teacher.rows(slice(effort.fitted, None)), teacher.times[0]

@@ -23,7 +23,7 @@ from driftline.schedules import Discrete, Flow
 from driftline.solvers.catalog import named_solver
 from driftline.solvers.frames import Frame
 from driftline.solvers.rule import Solver
-from driftline.solvers.runge_kutta import EULER, Tableau
+from driftline.solvers.runge_kutta import EULER
 from driftline.solvers.stochastic import Stochastic
 from driftline.solvers.table import Table, Terms
 from driftline.tensors import per_sample, working_dtype
@@ -100,7 +100,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
             scheduler._solver, scheduler._pipe = solver, weakref.ref(source)
         elif solver is not None:
             scheduler._solver = rule = named_solver(solver)
-            if rule.steps_within(8) != 8 or (isinstance(rule, Tableau) and rule.estimates_error):
+            if rule.steps_within(8) != 8:
                 raise InputError(
                     "a scheduler takes one call a step; choose euler, multistep2, multistep3 or logarithmic"
                 )
