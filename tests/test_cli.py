@@ -125,7 +125,7 @@ def test_every_benchmark_runs(capsys):
     assert driftline("bench --quick --figures . -o figures.json") == 0
     reports = {report["title"]: report["rows"] for report in json.loads(Path("figures.json").read_text())}
     printed = capsys.readouterr().out
-    assert len(reports) == 11 and all(title in printed for title in reports)
+    assert len(reports) == 14 and all(title in printed for title in reports)
     assert all(row["error"] < 1e-3 for row in reports["Exact denoiser"])
 
 

@@ -9,12 +9,12 @@ from scipy import spatial, stats
 from torch.testing import assert_close
 
 import driftline as dl
-from driftline.bench.quality import copy_share, two_sample_accuracy
-from driftline.data.transform import ColumnTransform
+from driftline.data.survey import survey_columns
+from driftline.resemblance import copy_share, two_sample_accuracy
 from driftline.synthetic import spiral
-from driftline.training import fit as fitting
-from driftline.training.holdout import split
-from driftline.training.objective import Rows
+from driftline.training import budget
+from driftline.training.holdout import held_out_rows
+from driftline.training.times import NAMES
 
 
 def test_samples_resemble_the_data_and_are_new(fitted):
@@ -79,16 +79,17 @@ def test_columns_keep_their_nature(table):
 @given(seed=st.integers(0, 10_000), count=st.integers(1, 400), share=st.floats(0, 1), decimals=st.integers(-1, 9))
 def test_every_cell_restores_to_its_value(seed, count, share, decimals):
     rng = np.random.default_rng(seed)
-    values = rng.normal(rng.normal(0, 30), 20, (count, 3)).round(decimals)
+    values = (rng.normal(rng.normal(0, 30), 20, (count, 3)) * rng.lognormal(0, [0, 0, 2], (count, 3))).round(decimals)
     values = f64(np.where(rng.random(values.shape) < share, values[rng.integers(min(count, 3), size=count)], values))
-    transform, middles, lengths = ColumnTransform.of(values)
+    transform = survey_columns(values, tabular=seed % 2 == 0)
+    middles, lengths = transform.place(values)
     inside = middles if lengths is None else middles + lengths * f64(rng.uniform(-0.49, 0.49, values.shape))
     assert_close(transform.restore(inside), values, atol=1e-4, rtol=0)
 
 
 def test_one_repeated_row_does_not_put_its_values_in_other_rows():
     data = torch.cat([torch.randn(5000, 2), torch.full((100, 2), 0.3)])
-    assert len(ColumnTransform.of(data)[0].atoms) == 0
+    assert len(survey_columns(data).atoms) == 0
 
 
 @pytest.mark.parametrize("copies", [1, 3])
@@ -104,8 +105,8 @@ def test_a_few_hundred_rows_give_new_rows(copies):
 
 def test_copies_of_a_row_are_held_out_together_unless_it_is_common():
     data = torch.cat([torch.randn(200, 2).repeat(3, 1), torch.zeros(400, 2)])
-    training, held_out = (data[index] for index in split(Rows(data, None, torch.Generator().manual_seed(0))))
-    assert len(training) + len(held_out) == 1000
+    held = torch.isin(torch.arange(1000), held_out_rows(data, torch.Generator().manual_seed(0)))
+    training, held_out = data[~held], data[held]
     assert {*map(tuple, training.tolist())} & {*map(tuple, held_out.tolist())} == {(0, 0)}
 
 
@@ -140,8 +141,19 @@ def test_the_seed_fixes_the_model_whatever_the_global_state():
 
 def test_the_clock_ends_the_fit(monkeypatch):
     ticks = iter(range(10**6))
-    monkeypatch.setattr(fitting, "monotonic", lambda: next(ticks))
-    assert 15 < dl.fit(spiral(500, 0), seconds=20).training["steps"] < 20
+    monkeypatch.setattr(budget, "monotonic", lambda: next(ticks))
+    assert 0 < dl.fit(spiral(500, 0), seconds=40).training["steps"] < 40 * 8 and next(ticks) < 48
+
+
+def test_with_no_budget_a_fit_ends_when_it_stops_improving():
+    done = dl.fit(torch.randn(900, 2)).training
+    assert done["stopped_early"] and done["steps"] < 4000
+
+
+@pytest.mark.parametrize("times", NAMES)
+def test_every_named_distribution_of_times_learns(times):
+    data = 0.1 * torch.randn(900, 1) + 2 * torch.randint(2, (900, 1))
+    assert ((dl.sample(dl.fit(data, steps=150, times=times), 500, seed=0) - 1).abs() < 0.5).double().mean() < 0.1
 
 
 def test_progress_goes_to_standard_error(capsys):

@@ -114,7 +114,7 @@ def test_arrays_are_read_without_pickle(tmp_path):
 def test_what_is_written_reads_back_exactly(values, name, separator):
     with tempfile.TemporaryDirectory() as scratch:
         table, array, batches = Path(scratch, "t.csv"), Path(scratch, "a.npy"), torch.from_numpy(values).split(2)
-        write_table(table, batches, Schema((name, "y"), ("float64", "float64")), separator)
+        write_table(table, map(Schema.of_floats((name, "y")).frame, batches), separator)
         write_array(array, batches, 5)
         assert list(read_data(table)) == [name, "y"]
         assert table.read_text(encoding="utf-8").lstrip('"')[0] not in "=@"

@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from driftline.analysis.limits import far_field as far_field
     from driftline.analysis.limits import nearest_point as nearest_point
     from driftline.calibration.calibrate import calibrate as calibrate
+    from driftline.data.folders import ImageFolder as ImageFolder
+    from driftline.errors import DivergenceError as DivergenceError
     from driftline.errors import InputError as InputError
     from driftline.errors import ModelFileError as ModelFileError
     from driftline.flow.calibrated import Calibrated as Calibrated
     from driftline.flow.calibrated import load_solver as load_solver
+    from driftline.flow.filling import fill as fill
     from driftline.flow.latents import decode as decode
     from driftline.flow.latents import encode as encode
     from driftline.flow.latents import interpolate as interpolate
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
     from driftline.models.sharded import Sharded as Sharded
     from driftline.models.swirl import Swirl as Swirl
     from driftline.models.wrapped import wrap as wrap
+    from driftline.training.distill import distill as distill
     from driftline.training.fit import fit as fit
 
 __version__ = "0.1.0"
@@ -50,9 +54,11 @@ _MODULES = ("noise", "plots", "schedules", "solvers")
 _HOMES = {
     "Calibrated": "flow.calibrated",
     "Comparison": "analysis.comparison",
+    "DivergenceError": "errors",
     "Empirical": "models.empirical",
     "GaussianMixture": "models.mixture",
     "Guided": "models.guided",
+    "ImageFolder": "data.folders",
     "InputError": "errors",
     "Likelihood": "flow.likelihood",
     "Model": "models.base",
@@ -67,8 +73,10 @@ _HOMES = {
     "curvature": "analysis.curvature",
     "curvature_grid": "analysis.curvature",
     "decode": "flow.latents",
+    "distill": "training.distill",
     "encode": "flow.latents",
     "far_field": "analysis.limits",
+    "fill": "flow.filling",
     "fit": "training.fit",
     "from_pipeline": "interop.pipelines",
     "interpolate": "flow.latents",

@@ -12,6 +12,10 @@ class ModelFileError(InputError):
     """A saved model is missing, damaged, or from a later release."""
 
 
+class DivergenceError(InputError):
+    """Training blew up. Nothing has been saved since it began to."""
+
+
 def whole_number(value: object, name: str, *, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} is {value!r}; give a whole number of {least} or more")

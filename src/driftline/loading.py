@@ -5,19 +5,25 @@ import re
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from driftline import storage
-from driftline.data.schema import Schema
 from driftline.errors import InputError
 from driftline.interop.pretrained import INDEX, load_pretrained
 from driftline.models.base import Model
 from driftline.models.empirical import Empirical
+from driftline.models.fitted import Fitted
 from driftline.models.mixture import GaussianMixture
-from driftline.models.neural import Fitted
+from driftline.models.student import Student
 from driftline.noise import Family
 from driftline.noise.standard import CUSTOM, family_name, named_family
 
-_KINDS: dict[str, type[Model]] = {"empirical": Empirical, "mixture": GaussianMixture, "fitted": Fitted}
+_KINDS: dict[str, type[Model]] = {
+    "empirical": Empirical,
+    "mixture": GaussianMixture,
+    "fitted": Fitted,
+    "student": Student,
+}
 
 
 def load(
@@ -25,6 +31,7 @@ def load(
     *,
     device: torch.device | str | None = None,
     noise: Family | None = None,
+    network: nn.Module | None = None,
     precision: str = "full",
 ) -> Model:
     """Open a folder that ``model.save`` or ``driftline fit`` wrote, or a diffusers folder or hub id.
@@ -33,6 +40,7 @@ def load(
 
     Args:
         noise: The family that the model was made with, if it is your own. Being code, it was not saved.
+        network: Likewise a module like the one that it was fitted with, which is copied and given the weights.
         precision: With ``"mixed"``, a pretrained network's calls at low noise levels run in bfloat16.
     """
     folder = Path(path)
@@ -48,11 +56,15 @@ def load(
         raise InputError(f'"{folder}" was made with a noise family of your own; pass it as load(path, noise=...)')
     if noise is not None and family_name(noise) != saved:
         raise InputError(f'"{folder}" was made with {saved} noise, not {family_name(noise)}; leave out noise')
+    own = isinstance(described := state.settings.get("network"), dict) and described.get("kind") == "own"
+    if own != (network is not None):
+        remedy = "pass one like it as load(path, network=...)" if own else "leave out network"
+        raise InputError(f'"{folder}" was {"" if own else "not "}fitted with a module of your own; {remedy}')
     try:
-        model = _KINDS[state.settings["kind"]]._from_state(state, noise or named_family(saved))
-        if state.settings["schema"] is not None:
-            model.schema = Schema.from_settings(state.settings["schema"])
-    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        model = _KINDS[state.settings["kind"]].from_state(state, noise or named_family(saved), network)
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
+        if own:
+            raise InputError(f'network does not take the weights in "{folder}"; give one like the original') from error
         raise storage.damaged(folder, "its settings and tensors do not describe a model") from error
     return model if device is None else model.to(device)
 

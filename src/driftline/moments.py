@@ -79,6 +79,12 @@ class Moments:
         """The largest standard deviation in any direction."""
         return float(torch.cat([self.variances, self.remainder[None]]).max().sqrt())
 
+    def leading(self, count: int) -> Self:
+        """The same mean and total variance, with only the widest ``count`` axes told apart."""
+        dropped, others = max(0, len(self.variances) - count), len(self.mean) - len(self.variances)
+        remainder = (self.variances[:dropped].sum() + others * self.remainder) / max(1, dropped + others)
+        return type(self)(self.mean, self.axes[:, dropped:].contiguous(), self.variances[dropped:], remainder)
+
     def stretch(self, x: Tensor, t: float, power: float) -> Tensor:
         """Multiply flat float64 rows by a power of the covariance of data plus Gaussian noise at time ``t``."""
         gains, other_gain = (self.variances + t**2) ** power, (self.remainder + t**2) ** power

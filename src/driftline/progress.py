@@ -1,5 +1,6 @@
 """Progress bars, on standard error."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ def progress_bar(label: str, shown: bool | None = None) -> Iterator[Callable[[fl
     """
     console = Console(stderr=True)
     if shown is None:
-        shown = sys.stderr.isatty() or console.is_jupyter
+        shown = (sys.stderr.isatty() or console.is_jupyter) and os.environ.get("RANK", "0") == "0"
     with Progress(console=console, disable=not shown, refresh_per_second=4, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=1.0)
         yield lambda fraction: bar.update(task, completed=fraction)

@@ -1,6 +1,6 @@
 """The noise levels between which a distribution's structure lies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -36,6 +36,10 @@ class Scales:
         coarse = coarse or 1.0
         # The prior's error falls as (coarse / t_max)³, provided that the noise covers rare, far points too.
         return cls(min(fine or coarse, coarse), coarse, max(40 * coarse, 4 * radius))
+
+    def for_classes(self) -> Self:
+        """The prior lies about the mean of all classes, which one class forgets only as ``coarse / t``."""
+        return replace(self, t_max=25 * self.t_max)
 
     def under(self, noise: Family, event_shape: tuple[int, ...]) -> Self:
         """These sizes, as the times at which this noise reaches them."""

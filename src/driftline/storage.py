@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from driftline.errors import InputError, ModelFileError
 from driftline.files import check_can_write_file, check_can_write_in, replacing
 
-FORMAT = 1
+FORMAT = 2
 SOLVER_FORMAT = 1
 _CONFIG = "config.json"
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
@@ -42,7 +43,7 @@ def check_can_save(folder: Path) -> None:
     if not folder.exists():
         check_can_write_in(folder.resolve().parent, folder)
         return
-    if not folder.is_dir() or not (_is_blank(folder) or _holds_model(folder)):
+    if not folder.is_dir() or not (_is_blank(folder) or holds_model(folder)):
         raise InputError(f'cannot save to "{folder}": it exists and is not a model; choose another name')
     check_can_write_in(folder, folder)
 
@@ -141,7 +142,11 @@ def read_solver(path: Path) -> State:
 
 
 def _plain(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    """Copies, since safetensors refuses tensors that share memory."""
+    return {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
 
 
 def _values(tensors: dict[str, Tensor]) -> bytes:
@@ -166,13 +171,26 @@ def _is_tensor_file(path: Path) -> bool:
     return _TENSOR_FILE.fullmatch(path.name) is not None
 
 
-def _holds_model(folder: Path) -> bool:
+def holds_model(folder: Path) -> bool:
     """Either file is enough, so that a damaged model can be fitted again in its place."""
     config = folder / _CONFIG
     ours = config.is_file() and b'"library": "driftline"' in config.read_bytes()
-    return ours or any(map(_is_tensor_file, folder.iterdir()))
+    return ours or (folder.is_dir() and any(map(_is_tensor_file, folder.iterdir())))
 
 
 def _is_blank(folder: Path) -> bool:
     """Empty, but for hidden files such as a killed save's draft."""
     return all(entry.name.startswith(".") for entry in folder.iterdir())
+
+
+def remove(folder: Path) -> None:
+    """Delete a model's own files, and its folder if they were all that it held."""
+    if holds_model(folder):
+        for path in [
+            folder / _CONFIG,
+            *filter(_is_tensor_file, folder.iterdir()),
+            *folder.glob(".driftline-*.partial*"),
+        ]:
+            path.unlink(missing_ok=True)
+        if not any(folder.iterdir()):
+            folder.rmdir()

@@ -25,6 +25,15 @@ def clusters(count: int, dimension: int, seed: int) -> Tensor:
     return (hidden @ (torch.randn(12, dimension, generator=generator) / 6)).tanh_()
 
 
+def sheets(count: int, seed: int) -> Tensor:
+    """Points near twelve crumpled two-dimensional sheets, in 8 dimensions."""
+    generator = torch.Generator().manual_seed(seed)
+    rates, phases, centres = (torch.randn(12, *shape, generator=generator) for shape in ((2, 8), (8,), (8,)))
+    sheet, place = torch.randint(12, (count,), generator=generator), torch.rand(count, 2, 1, generator=generator) * 3
+    points = ((place * rates[sheet]).sum(1) + 3 * phases[sheet]).sin() + centres[sheet]
+    return points + 0.02 * torch.randn(count, 8, generator=generator)
+
+
 def mixture(components: int, dimension: int, seed: int) -> GaussianMixture:
     """Unequal weights, unit-normal means, and randomly turned covariances with deviations from 0.05 to 0.5."""
     generator = torch.Generator().manual_seed(seed)

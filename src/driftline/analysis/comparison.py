@@ -8,10 +8,11 @@ from torch import Tensor
 from driftline.errors import InputError, whole_number
 from driftline.flow.prior import prior_points
 from driftline.flow.transport import transport
-from driftline.models.base import Model, check_model
+from driftline.identity import fingerprint
+from driftline.models.base import Model, check_alike, check_model
 from driftline.models.empirical import Empirical
+from driftline.models.fitted import Fitted
 from driftline.models.mixture import GaussianMixture
-from driftline.models.neural import Fitted
 from driftline.models.wrapper import Wrapper
 from driftline.noise.standard import is_gaussian
 from driftline.random import standard_noise
@@ -58,9 +59,7 @@ def compare(
     """
     check_model(model)
     check_model(reference)
-    for name in ("event_shape", "noise", "device"):
-        if getattr(model, name) != getattr(reference, name):
-            raise InputError(f"model and reference differ in their {name}; give models that share it")
+    check_alike(model, reference, "model and reference")
     home = reference if _fitted(reference) and not _fitted(model) else model
     model, reference = _moved(model, home), _moved(reference, home)
     clean = (
@@ -122,14 +121,19 @@ def _moved(model: Model, home: Model) -> Model:
     if fitted is None or model is home:
         return model
     transform = fitted.transform
-    if own is not None and all(
-        torch.equal(value, getattr(own.transform, name)) for name, value in vars(transform).items()
+    if own is not None and fingerprint("", own.transform.tensors.values()) == fingerprint(
+        "", transform.tensors.values()
     ):
         return model
     if type(model) is Empirical:
         data = model.data if model.schema is None or fitted.schema is None else model.schema.frame(model.data)
         return Empirical(fitted.cells(fitted.as_points(data)).middles, model.weights, model.noise)
-    if isinstance(model, GaussianMixture) and not len(transform.atoms) and transform.scale.all():
+    if (
+        isinstance(model, GaussianMixture)
+        and not len(transform.atoms)
+        and transform.tails is None
+        and transform.scale.all()
+    ):
         means, covariances = model.means.double() - transform.centre, model.covariances.double()
         return GaussianMixture(
             means / transform.scale, covariances / transform.scale.outer(transform.scale), model.weights

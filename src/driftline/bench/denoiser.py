@@ -1,17 +1,15 @@
 """The exact denoiser, and sampling with it, against fused attention and a plain matrix product."""
 
-import gzip
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from driftline.bench.images import FASHION, fashion
 from driftline.bench.report import Report, Row, median_seconds
 from driftline.flow.prior import prior_points
 from driftline.flow.transport import transport
@@ -19,8 +17,6 @@ from driftline.models.empirical import Empirical
 from driftline.synthetic import clusters
 from driftline.tensors import flat, spans
 
-# Where Debian's dataset-fashion-mnist puts it.
-FASHION = Path("/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz")
 TIMES = [0.001, 0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 80.0]
 _T_MAX = 80.0
 
@@ -39,8 +35,7 @@ def run(table: Tensor, seed: int, quick: bool) -> Iterator[Report]:
 def _images(seed: int, quick: bool) -> tuple[str, Tensor]:
     if quick or not FASHION.exists():
         return "clusters", clusters(600 if quick else 60_000, 784, seed)
-    pixels = np.frombuffer(gzip.decompress(FASHION.read_bytes()), np.uint8, offset=16)
-    return "Fashion-MNIST", torch.tensor(pixels).view(-1, 784) / 127.5 - 1
+    return "Fashion-MNIST", flat(fashion()[0])
 
 
 def _cases(table: Tensor, images: tuple[str, Tensor], seed: int, quick: bool) -> Iterator[tuple[str, Tensor, int]]:

@@ -20,6 +20,9 @@ class Suite(StrEnum):
     MEMORY = "memory"
     SOLVERS = "solvers"
     FIT = "fit"
+    TIMES = "times"
+    DISTILL = "distill"
+    IMAGES = "images"
     LIKELIHOOD = "likelihood"
     CALIBRATION = "calibration"
     PRETRAINED = "pretrained"
@@ -32,12 +35,12 @@ def bench(
     ] = None,
     data: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The data for denoiser, fit and calibration. [default: a generated spiral]"),
+        typer.Option(metavar="FILE", help="The data for the suites that take any. [default: a generated spiral]"),
     ] = None,
     columns: Columns = None,
     model: Annotated[str, typer.Option(metavar="ID", help="The pretrained model.")] = "google/ddpm-cifar10-32",
     figures: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Where the pretrained suite draws its two figures.")
+        Path | None, typer.Option(metavar="FOLDER", help="Where the pretrained and images suites draw figures.")
     ] = None,
     seed: Seed = 0,
     quick: Annotated[bool, typer.Option("--quick", help="Use tiny sizes, to check that it runs.")] = False,
@@ -70,7 +73,7 @@ def _reports(
     seed: int,
     quick: bool,
 ) -> Iterator[Report]:
-    from driftline.bench import calibration, denoiser, fitting, likelihood, memory, pretrained, solvers
+    from driftline.bench import calibration, denoiser, fitting, images, likelihood, memory, pretrained, solvers
     from driftline.data.reading import read_data
     from driftline.data.schema import rows_and_schema
     from driftline.synthetic import spiral
@@ -86,7 +89,13 @@ def _reports(
             case Suite.SOLVERS:
                 yield from solvers.run(seed, quick)
             case Suite.FIT:
-                yield fitting.run(data, seed, quick)
+                yield fitting.against_flow_matching(data, seed, quick)
+            case Suite.TIMES:
+                yield fitting.choices_of_times(data, seed, quick)
+            case Suite.DISTILL:
+                yield fitting.distillation(data, seed, quick)
+            case Suite.IMAGES:
+                yield images.run(seed, quick, figures)
             case Suite.LIKELIHOOD:
                 yield likelihood.run(seed, quick)
             case Suite.CALIBRATION:

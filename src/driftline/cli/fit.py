@@ -1,52 +1,70 @@
 """``driftline fit``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from driftline.cli.options import Columns, Noise, Seed, column_names
+from driftline.cli.options import Columns, Device, Noise, Seed, column_names
+from driftline.cli.output import say
+from driftline.cli.training import Checkpoint, ModelOutput, Seconds, Steps, TrainingPrecision, train_and_save
 from driftline.errors import InputError
 
 
 def fit(
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A numeric .csv, .tsv or .npy file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="MODEL", help="The folder to save the model in.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table, a .npy array, or a folder of images.")],
+    output: ModelOutput,
     columns: Columns = None,
-    seconds: Annotated[float | None, typer.Option(metavar="S", help="The most time to train for.")] = None,
-    steps: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The most steps to train for. [default: 8000]")
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column of classes; for an array, a .npy file of them.")
     ] = None,
+    seconds: Seconds = None,
+    steps: Steps = None,
     seed: Seed = 0,
+    size: Annotated[
+        int | None, typer.Option(metavar="N", help="The longer side of images. [default: their own, up to 64]")
+    ] = None,
+    network: Annotated[str | None, typer.Option(metavar="KIND", help="mlp or unet. [default: by the data]")] = None,
     noise: Noise = "gaussian",
     exact: Annotated[
         bool,
         typer.Option("--exact", help="Save the exact model, which holds the rows and can only repeat them."),
     ] = False,
+    checkpoint: Checkpoint = None,
+    precision: TrainingPrecision = "auto",
+    device: Device = None,
 ) -> None:
-    """Fit a model to a data file."""
-    if exact and (seconds, steps) != (None, None):
-        raise InputError("--exact does no training; leave out --seconds and --steps")
+    """Fit a model to a table, an array or a folder of images."""
+    if exact and (seconds, steps, network, checkpoint) != (None,) * 4:
+        raise InputError("--exact does no training; leave out --seconds, --steps, --network and --checkpoint")
 
     import driftline as dl
-    from driftline.data.reading import read_data
+    from driftline.cli.data import open_data
     from driftline.noise.standard import named_family
     from driftline.storage import check_can_save
 
     family = named_family(noise)
     check_can_save(output)
-    rows = read_data(data, column_names(columns))
+    rows, labels = open_data(data, column_names(columns), label, size)
     if exact:
-        dl.Empirical(rows, noise=family).save(output)
-        typer.echo(f"Saved {output}, the exact model of {len(rows):,} rows; it contains them.", err=True)
+        _exact(rows, labels, family).save(output)
+        say(f"Saved {output}, the exact model of {len(rows):,} rows; it contains them.")
         return
-
-    model = dl.fit(rows, seconds=seconds, steps=steps, seed=seed, noise=family)
-    model.save(output)
-    done = model.training
-    ending = ", then stopped because held-out rows no longer improved" if done["stopped_early"] else ""
-    typer.echo(
-        f"Saved {output}. Trained for {done['steps']:,} steps on {done['rows']:,} rows of shape {model.event_shape}, "
-        f"{done['held_out']:,} of them held out{ending}.",
-        err=True,
+    options: dict[str, Any] = {"labels": labels, "network": network, "noise": family, "precision": precision}
+    options |= {"seconds": seconds, "steps": steps, "seed": seed}
+    train_and_save(
+        lambda folder, place: dl.fit(rows, checkpoint=folder, device=place, **options), output, checkpoint, device
     )
+
+
+def _exact(rows: Any, labels: Any, family: Any) -> Any:
+    import torch
+
+    import driftline as dl
+    from driftline.data.images import PIXEL_STEP
+
+    if not isinstance(rows, dl.ImageFolder):
+        return dl.Empirical(rows, noise=family, labels=labels)
+    model = dl.Empirical(rows.read(torch.arange(len(rows))), noise=family, labels=rows.labels)
+    model.pixel_step = PIXEL_STEP
+    return model

@@ -10,16 +10,19 @@ from driftline import __version__
 from driftline.cli.bench import bench
 from driftline.cli.calibrate import calibrate
 from driftline.cli.demo import demo
+from driftline.cli.distill import distill
 from driftline.cli.fit import fit
+from driftline.cli.output import printable
 from driftline.cli.plot import plot
-from driftline.cli.rows import decode, encode, likelihood
+from driftline.cli.rows import decode, encode, fill, likelihood
 from driftline.cli.sample import sample
+from driftline.cli.training import Interrupted
 from driftline.errors import InputError
 
 _INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, fit, sample, calibrate, likelihood, encode, decode, plot, bench):
+for command in (demo, fit, sample, fill, distill, calibrate, likelihood, encode, decode, plot, bench):
     app.command()(command)
 
 
@@ -40,6 +43,8 @@ def run(arguments: list[str]) -> int:
         status = app(arguments, prog_name="driftline", standalone_mode=False) or 0
     except InputError as error:
         return _fail(str(error), 1)
+    except Interrupted as error:
+        return _fail(str(error), _INTERRUPTED)
     except OSError as error:
         return _fail(f'{error.strerror}: "{error.filename}"' if error.filename else str(error), 1)
     except MemoryError:
@@ -57,6 +62,5 @@ def main() -> NoReturn:
 
 
 def _fail(message: str, status: int) -> int:
-    # A message may quote a user's cell, which must not move the cursor or break the line.
-    typer.echo("error: " + "".join(c if c.isprintable() else " " for c in message), err=True)
+    typer.echo(f"error: {printable(message)}", err=True)
     return status

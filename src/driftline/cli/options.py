@@ -1,12 +1,17 @@
 """Options that several commands share."""
 
 import csv
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from driftline.errors import InputError
+
 if TYPE_CHECKING:
+    import torch
+
     from driftline.flow.calibrated import Calibrated
 
 Columns = Annotated[
@@ -30,6 +35,25 @@ SolverName = Annotated[
     ),
 ]
 Noise = Annotated[str, typer.Option(metavar="FAMILY", help="gaussian, laplace, uniform or student-t:DF.")]
+Label = Annotated[str | None, typer.Option(metavar="VALUE", help="A class of a labelled model.")]
+Guidance = Annotated[
+    float | None, typer.Option(metavar="G", help="Classifier-free guidance towards each class; 1 is none.")
+]
+Device = Annotated[str | None, typer.Option(metavar="D", help="cpu, cuda, cuda:1... [default: cpu]")]
+
+
+def chosen_device(name: str | None) -> "torch.device":
+    """Under ``torchrun``, each process takes a GPU of its own."""
+    import torch
+
+    try:
+        device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name or "cpu")
+        torch.zeros(1, dtype=torch.float64, device=device).item()
+    except (AssertionError, RuntimeError, TypeError, ImportError) as error:
+        raise InputError(f'device "{name}" is unknown or not available here; leave out --device') from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def column_names(columns: str | None) -> list[str] | None:

@@ -1,4 +1,4 @@
-"""``driftline likelihood``, ``encode`` and ``decode``: a result for each row of a file."""
+"""``driftline likelihood``, ``encode``, ``decode`` and ``fill``: a result for each row of a file."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from driftline.cli.options import ModelSource, SolverName, Tolerance, chosen_solver
+from driftline.cli.options import Label, ModelSource, Seed, SolverName, Tolerance, chosen_solver
 from driftline.cli.output import (
     ROW_FORMATS,
     check_data_output,
@@ -93,15 +93,46 @@ def decode(
         return decode_points(model, batch, {"calls": calls, "tolerance": tolerance, "solver": rule})
 
     if images:
-        write_images(output, _results(model, rows, carry), len(rows))
+        write_images(output, _results(model, rows, carry), len(rows), model)
         typer.echo(f"Wrote {len(rows):,} images to {output}.", err=True)
     else:
         _write(output, model, rows, carry, model.schema)
 
 
-def _open(source: str, data: Path, output: Path) -> tuple["Model", "Tensor"]:
+def fill(
+    source: ModelSource,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table with empty cells, or a .npy array with NaN.")],
+    output: Output,
+    seed: Seed = 0,
+    label: Label = None,
+) -> None:
+    """Sample the empty cells and the absent columns of each row, given the rest."""
+    check_data_output(output, (*ROW_FORMATS, ".png"))
+    _check_is_not_input(output, data)
+
+    import torch
+
+    import driftline as dl
+    from driftline.data.reading import read_data
+
+    model, rows = dl.load(source), read_data(data)
+    if not (images := holds_images(output, model, len(rows))):
+        check_output(output, ROW_FORMATS)
+    filled = dl.fill(model, rows, seed=seed, label=label)
+    if images and isinstance(filled, torch.Tensor):
+        write_images(output, [filled], len(rows), model)
+    else:
+        write_rows(output, [filled], len(rows))
+    typer.echo(f"Wrote {len(rows):,} rows to {output}.", err=True)
+
+
+def _check_is_not_input(output: Path, data: Path) -> None:
     if output.exists() and data.exists() and output.samefile(data):
         raise InputError(f'cannot write "{output}": it is the input; choose another name')
+
+
+def _open(source: str, data: Path, output: Path) -> tuple["Model", "Tensor"]:
+    _check_is_not_input(output, data)
 
     import driftline as dl
     from driftline.data.images import IMAGE_FORMATS, is_image, read_images
@@ -130,5 +161,8 @@ def _results(model: "Model", rows: "Tensor", compute: Callable[["Tensor"], "Tens
 def _write(
     output: Path, model: "Model", rows: "Tensor", compute: Callable[["Tensor"], "Tensor"], schema: "Schema | None"
 ) -> None:
-    write_rows(output, _results(model, rows, compute), len(rows), schema)
+    batches = _results(model, rows, compute)
+    write_rows(
+        output, batches if schema is None or output.suffix.lower() == ".npy" else map(schema.frame, batches), len(rows)
+    )
     typer.echo(f"Wrote {len(rows):,} rows to {output}.", err=True)

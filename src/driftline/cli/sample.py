@@ -1,13 +1,33 @@
 """``driftline sample``."""
 
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from driftline.cli.options import ModelSource, Precision, SolverName, Tolerance, chosen_solver
-from driftline.cli.output import ROW_FORMATS, check_data_output, holds_images, with_progress, write_images, write_rows
+from driftline.cli.options import (
+    Device,
+    Guidance,
+    Label,
+    ModelSource,
+    Precision,
+    SolverName,
+    Tolerance,
+    chosen_device,
+    chosen_solver,
+)
+from driftline.cli.output import (
+    ROW_FORMATS,
+    as_written,
+    check_data_output,
+    holds_images,
+    say,
+    with_progress,
+    write_images,
+    write_rows,
+)
 from driftline.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,22 +49,30 @@ def sample(
         int | None,
         typer.Option(min=0, metavar="S", help="Sample i depends only on this and i. [default: a new one]"),
     ] = None,
+    label: Label = None,
+    guidance: Guidance = None,
     calls: Annotated[
         int | None,
-        typer.Option(min=1, metavar="K", help="The most model calls for each sample. [default: 32]"),
+        typer.Option(min=1, metavar="K", help="The most model calls for each sample. [default: 32; 1 for a student]"),
     ] = None,
     solver: SolverName = None,
     tolerance: Tolerance = None,
     eta: Annotated[float, typer.Option(min=0, metavar="H", help="Above 0, take stochastic steps.")] = 0.0,
     precision: Precision = "full",
+    device: Device = None,
 ) -> None:
     """Draw new samples from a model."""
     check_data_output(output, (*ROW_FORMATS, ".png"))
 
     import driftline as dl
+    from driftline.flow.method import Options
+    from driftline.flow.sampling import labelled_batches
     from driftline.random import resolve_seed
+    from driftline.ranks import Ranks, is_first_rank
 
-    rule, model, seed = chosen_solver(solver), dl.load(source, precision=precision), resolve_seed(seed)
+    rule, model = chosen_solver(solver), dl.load(source, precision=precision, device=device and chosen_device(device))
+    ranks = Ranks.joined(model.device)
+    seed = resolve_seed(seed) if ranks is None else ranks.seed(resolve_seed(seed))
     images, picture = holds_images(output, model, n), output.suffix.lower() == ".png"
     if picture and not images:
         from driftline.plots.points import MOST_POINTS
@@ -52,16 +80,18 @@ def sample(
         if n > MOST_POINTS:
             raise InputError(f"a picture shows at most {MOST_POINTS:,} samples; lower -n")
 
-    batches = with_progress(
-        "sampling", dl.sample_batches(model, n, seed=seed, calls=calls, solver=rule, tolerance=tolerance, eta=eta), n
-    )
-    if images:
-        write_images(output, batches, n)
+    options = Options(seed=seed, label=label, guidance=guidance, calls=calls, solver=rule, tolerance=tolerance, eta=eta)
+    batches = labelled_batches(model, n, options)
+    rows = with_progress("sampling", (batch.rows for batch in batches), n)
+    if not is_first_rank():
+        deque(batches, maxlen=0)
+    elif images:
+        write_images(output, rows, n, model)
     elif picture:
-        _draw(output, batches, model)
+        _draw(output, rows, model)
     else:
-        write_rows(output, batches, n, model.schema)
-    typer.echo(f"Wrote {n:,} samples to {output} (seed {seed}).", err=True)
+        write_rows(output, with_progress("sampling", (as_written(output, model, *batch) for batch in batches), n), n)
+    say(f"Wrote {n:,} samples to {output} (seed {seed}).")
 
 
 def _draw(path: Path, batches: Iterator["Tensor"], model: "Model") -> None:
@@ -71,6 +101,6 @@ def _draw(path: Path, batches: Iterator["Tensor"], model: "Model") -> None:
     from driftline.plots.points import samples_figure, save_figure
     from driftline.tensors import flat
 
-    points = flat(torch.cat(list(batches))).double().numpy()
+    points = flat(torch.cat(list(batches))).double().cpu().numpy()
     names = default_names(points.shape[1]) if model.schema is None else list(map(str, model.schema.names))
     save_figure(samples_figure(points, names), path)

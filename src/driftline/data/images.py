@@ -1,7 +1,8 @@
 """Images as PNG files. In a tensor, an image is ``(channels, height, width)`` with values in [-1, 1]."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor
 from driftline.errors import InputError
 from driftline.files import replacing
 
-IMAGE_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
+IMAGE_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+PIXEL_STEP = 2 / 255
 MOST_GRID_PIXELS = 1 << 26
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _GAP = 2
@@ -54,26 +56,48 @@ def read_images(path: Path, shape: tuple[int, ...]) -> Tensor:
         files = sorted(f for f in path.iterdir() if f.suffix.lower() in IMAGE_FORMATS and not f.name.startswith("."))
     if not files:
         raise InputError(f'"{path}" holds no images; give a folder of {", ".join(IMAGE_FORMATS)} files')
-    return torch.stack([_read(file, shape) for file in files])
+    return to_unit_range(torch.stack([read_pixels(file, shape) for file in files]))
 
 
-def _read(file: Path, shape: tuple[int, ...]) -> Tensor:
+def to_unit_range(pixels: Tensor) -> Tensor:
+    return pixels / 127.5 - 1
+
+
+@contextmanager
+def opened_image(file: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(file) as opened:
-            if sorted(opened.size) != sorted(shape[1:]):
-                raise _wrong_size(file, opened, shape)
-            image = ImageOps.exif_transpose(opened)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        with Image.open(file) as image:
+            yield image
+    except Image.DecompressionBombError as error:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        raise InputError(f'"{file}" has more pixels than the limit of {limit:,}; make it smaller') from error
+    except (OSError, SyntaxError) as error:
         raise InputError(f'cannot read "{file}": it is missing, or is not a whole image') from error
-    if image.size != (shape[2], shape[1]):
+
+
+def read_pixels(file: Path, shape: tuple[int, ...], resize: bool = False) -> Tensor:
+    """An image as bytes of this shape: upright, and laid on white unless the shape has an alpha channel."""
+    size = shape[2], shape[1]
+    with opened_image(file) as opened:
+        if resize:
+            # A JPEG decodes several times faster at a fraction of its size.
+            opened.draft(None, (2 * max(size),) * 2)
+        elif sorted(opened.size) != sorted(size):
+            raise _wrong_size(file, opened, shape)
+        image = ImageOps.exif_transpose(opened)
+    if image.size != size and not resize:
         raise _wrong_size(file, image, shape)
-    if image.mode.startswith("I"):
+    if image.mode.startswith(("I", "F")):
         # Pillow would clip 16-bit grey to 8 bits, not scale it.
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-    if shape[0] != 4:
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise InputError(f'"{file}" has values outside 0 to {white}; save it with 8 or 16 bits')
+        image = Image.fromarray((values / white * 255).round().astype(np.uint8))
+    if shape[0] != 4 and image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    pixels = np.atleast_3d(np.array(image.convert(_MODES[shape[0]])))
-    return torch.from_numpy(pixels).permute(2, 0, 1) / 127.5 - 1
+    image = image.convert(_MODES[shape[0]])
+    pixels = np.array(image if image.size == size else ImageOps.fit(image, size, Image.Resampling.LANCZOS))
+    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
 
 
 def _wrong_size(file: Path, image: Image.Image, shape: tuple[int, ...]) -> InputError:

@@ -57,6 +57,17 @@ class Schema:
             )
         return values
 
+    def partial_values(self, frame: "pd.DataFrame") -> np.ndarray:
+        """As :meth:`values`, with NaN for empty cells and absent columns."""
+        return frame.reindex(columns=list(self.names)).to_numpy(np.float64, na_value=np.nan)
+
+    def completed(self, frame: "pd.DataFrame", rows: Tensor) -> "pd.DataFrame":
+        """The frame, with these rows' values in this schema's columns."""
+        result = frame.copy()
+        for name, column in self.frame(rows).items():
+            result[name] = column.array
+        return result
+
     def frame(self, rows: Tensor) -> "pd.DataFrame":
         import pandas as pd
 

@@ -6,13 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from driftline.tensors import fixed_subset, flat, result_dtype, row_groups
-
-_MOST_ATOMS = 16
-_LEAST_ATOM_ROWS = 8
-_LEAST_ATOM_SHARE = 0.01
-_LEAST_POINT_SHARE = 0.04
-_MOST_ROWS_SEARCHED = 10_000
+from driftline.tensors import flat, result_dtype
 
 
 class Cells(NamedTuple):
@@ -33,9 +27,10 @@ class Cells(NamedTuple):
 class ColumnTransform:
     """Makes each column continuous and standard, and restores its nature on the way back.
 
-    A flow cannot put mass on a single value, so a value that must recur is given an interval, its *cell*.
-    Each whole number has one of length 1. An *atom*, a value that many rows share, has one in proportion to
-    its share, which pushes the larger values up. The result, the value's *position*, is then standardised.
+    A heavy tail is first drawn in by ``asinh((value - origin) / knee)``. A flow cannot put mass on a single value,
+    so a value that must recur is then given an interval, its *cell*. Each whole number has the one that rounds to
+    it. An *atom*, a value that many rows share, has one in proportion to its share, which pushes the larger values
+    up. The result, the value's *position*, is standardised.
 
     Attributes:
         centre: ``(n,)``, the mean position; ``scale`` is the positions' deviation.
@@ -43,6 +38,9 @@ class ColumnTransform:
         atoms: ``(k, n)``, rising; ``widths`` is the length that each adds, 0 for padding.
         catch_low: ``(k, n)``. Positions from here to ``catch_high`` become the atom: its cell, and any
             neighbouring stretch that holds no data.
+        tails: ``(2, n)``, each column's origin and knee. A knee of 0 leaves the column as it is.
+        mirrors: ``(2, n)``, the values at which samples are reflected; ``limits``, those at which they are clipped.
+        longest_cell: Data fills only the middle half of a longer cell, so that few samples stray into the next.
     """
 
     centre: Tensor
@@ -53,105 +51,84 @@ class ColumnTransform:
     widths: Tensor
     catch_low: Tensor
     catch_high: Tensor
+    tails: Tensor | None = None
+    mirrors: Tensor | None = None
+    limits: Tensor | None = None
+    longest_cell: Tensor | None = None
 
-    @classmethod
-    def of(cls, rows: Tensor) -> tuple[Self, Tensor, Tensor | None]:
-        """Learn the transform of ``(count, *event)`` data.
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
 
-        Returns:
-            The transform, and the middle and the length of every value's cell in the working space, each
-            ``(count, n)`` in float32. The lengths are ``None`` if every column is continuous already.
-        """
-        # Laid out by columns, which is how it is worked on.
-        values = rows.new_empty(flat(rows).T.shape, dtype=torch.float64).T.copy_(flat(rows))
-        lowest, highest = values.aminmax(dim=0)
-        whole, varies = (values == values.round()).all(0), lowest < highest
-        lengths = torch.empty_like(values, dtype=torch.float32).copy_(whole & varies)
-        searched = values[fixed_subset(len(values), _MOST_ROWS_SEARCHED)]
-        group = row_groups(searched)
-        novelty = 1 / group.bincount()[group]
-
-        found = {}
-        for column in range(values.shape[1]):
-            atoms, shares = _atoms(searched[:, column], novelty)
-            if len(atoms):
-                found[column] = _spread(values[:, column], lengths[:, column], atoms, shares)
-        table = values.new_zeros((4, max((len(entry.T) for entry in found.values()), default=0), len(whole)))
-        table[2] = torch.inf
-        for column, entry in found.items():
-            table[:, : entry.shape[1], column] = entry
-
-        centre = values.mean(0).where(varies, lowest)
-        variance = (values.sub_(centre).norm(dim=0) ** 2 + lengths.norm(dim=0).double() ** 2 / 12) / len(values)
-        scale = variance.sqrt()
-        divisor = scale.where(varies, 1.0)
-        transform = cls(centre, scale, whole, lowest < 0, *table)
-        middles = values.div_(divisor).float().contiguous()
-        return transform, middles, lengths.div_(divisor.float()).contiguous() if lengths.any() else None
-
-    def cells(self, data: Tensor) -> Cells:
-        """The inverse of :meth:`restore`, for points ``(batch, *event)`` in the user's units."""
+    def place(self, data: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The flat, float64 middle and length of each value's cell in the working space."""
         values, varies = flat(data).double(), self.scale > 0
-        position, lengths = values, (self.whole & varies).double().expand_as(values)
+        half = (self.whole & varies).double() / 2
+        position, lengths = drawn_in(values, self.tails), (2 * half).expand_as(values)
+        if self.tails is not None:
+            low, high = drawn_in(values - half, self.tails), drawn_in(values + half, self.tails)
+            position, lengths = (low + high) / 2, high - low
         for atom, width in zip(self.atoms, self.widths, strict=True):
             # Float32 data holds its atoms rounded.
             side = (flat(data) - atom.to(data.dtype) if data.is_floating_point() else values - atom).sign().double()
-            position, lengths = position + width * (side + 1) / 2, lengths + width * (side == 0)
+            position, lengths = position.addcmul(width / 2, side + 1), lengths.addcmul(width, 1 - side.abs())
         scale = self.scale.where(varies, 1.0)
         middles = ((position - self.centre) / scale).masked_fill(~varies, 0)
+        if not half.any() and not len(self.atoms):
+            return middles, None
+        lengths = lengths / scale
+        return middles, lengths if self.longest_cell is None else lengths.where(
+            lengths < self.longest_cell, lengths / 2
+        )
+
+    def cells(self, data: Tensor) -> Cells:
+        """The inverse of :meth:`restore`, for points ``(batch, *event)`` in the user's units."""
+        values, (middles, lengths) = flat(data).double(), self.place(data)
         rounding = 4 * torch.finfo(result_dtype(data)).eps * values.abs() + 1e-9 * self.scale
-        possible = ((self.restore(middles) - values).abs() <= rounding).all(1)
-        log_volume = (lengths.masked_fill(lengths == 0, 1) / scale).log().sum(1).masked_fill(~possible, -torch.inf)
-        discrete = bool((self.whole & varies).any()) or len(self.atoms) > 0
+        slopes = (1 / self.scale.where(self.scale > 0, 1.0)).expand_as(values)
+        if self.tails is not None:
+            origin, knee = self.tails
+            stretch = (values - origin).hypot(knee.where(knee > 0, 1.0)).where(knee > 0, 1.0)
+            slopes, rounding = slopes / stretch, rounding + 1e-9 * self.scale * stretch
+        # Bounds were only inferred, so a row beyond them is unlikely and not impossible.
+        possible = ((self._unbounded(middles) - values).abs() <= rounding).all(1)
+        volumes = slopes if lengths is None else lengths.where(lengths > 0, slopes)
         return Cells(
-            middles.reshape(data.shape), (lengths / scale).reshape(data.shape) if discrete else None, log_volume
+            middles.reshape(data.shape),
+            None if lengths is None else lengths.reshape(data.shape),
+            volumes.log().sum(1).masked_fill(~possible, -torch.inf),
         )
 
     def restore(self, x: Tensor) -> Tensor:
         """Working points ``(batch, *event)`` as float64 values in the user's units."""
-        position = torch.addcmul(self.centre, flat(x).double(), self.scale)
-        starts = self.atoms + self.widths.cumsum(0) - self.widths
+        values = self._unbounded(flat(x))
+        if self.mirrors is not None:
+            # Reflecting, unlike clipping, makes no pile of equal values that the data lacks.
+            inside = values.clamp(*self.mirrors)
+            values = (2 * inside - values).clamp(*self.mirrors).where(values != inside, values)
+        return (values if self.limits is None else values.clamp(*self.limits)).reshape(x.shape)
+
+    def _unbounded(self, x: Tensor) -> Tensor:
+        position = torch.addcmul(self.centre, x.double(), self.scale)
+        starts = drawn_in(self.atoms, self.tails) + self.widths.cumsum(0) - self.widths
         values = position
         for start, width in zip(starts, self.widths, strict=True):
             values = values - (position - start).clamp(min=0).minimum(width)
+        if self.tails is not None:
+            origin, knee = self.tails
+            values = origin.addcmul(knee, values.clamp(-300, 300).sinh()).where(knee > 0, values)
         for atom, low, high in zip(self.atoms, self.catch_low, self.catch_high, strict=True):
             values = atom.where((low <= position) & (position <= high), values)
-        # Adding 0 turns -0 into 0. Reflecting, unlike clipping, makes no pile of zeros that the data lacks.
+        # Adding 0 turns -0 into 0.
         values = (values.round() + 0.0).where(self.whole, values)
-        return values.where(self.signed, values.abs()).reshape(x.shape)
+        return values.where(self.signed, values.abs())
 
     def to(self, device: torch.device | str) -> Self:
-        return type(self)(**{name: tensor.to(device) for name, tensor in vars(self).items()})
+        return type(self)(**{name: tensor.to(device) for name, tensor in self.tensors.items()})
 
 
-def _atoms(column: Tensor, novelty: Tensor) -> tuple[Tensor, Tensor]:
-    """The values that recur far more than the others do, rising, and their shares.
-
-    Args:
-        novelty: For each row, 1 over the number of rows that equal it.
-    """
-    distinct, index, counts = column.unique(return_inverse=True, return_counts=True)
-    # Rounding or repeated rows make every value recur, which marks none as special.
-    usual = float(counts.median()) if len(distinct) > _MOST_ATOMS else 0.0
-    # One repeated row is a point, and not a value that its columns take with other rows.
-    shared = index.bincount(novelty) >= _LEAST_ATOM_SHARE * novelty.sum()
-    large = counts >= _LEAST_POINT_SHARE * len(column)
-    counts *= (shared | large) & (counts >= max(_LEAST_ATOM_ROWS, 5 * usual)) & (len(distinct) > 1)
-    top = counts.topk(min(_MOST_ATOMS, int(counts.count_nonzero()))).indices.sort().values
-    return distinct[top], counts[top].double() / len(column)
-
-
-def _spread(column: Tensor, lengths: Tensor, atoms: Tensor, shares: Tensor) -> Tensor:
-    """Turn a column's values into positions and widen its cells, in place; return its rows of the table."""
-    # A normal density peaks at 1 / (2.5 deviations), so a cell is about as dense as the rest of its column.
-    widths = 2.5 * column.std() * shares
-    pushes = torch.cat([widths.new_zeros(1), widths.cumsum(0)])
-    below, through = (torch.bucketize(column, atoms, right=right) for right in (False, True))
-    empty = below[below == through].bincount(minlength=len(atoms) + 1) == 0
-    column += (pushes[below] + pushes[through]) / 2
-    lengths += pushes[through] - pushes[below]
-
-    starts, ends = atoms + pushes[:-1], atoms + pushes[1:]
-    beyond = atoms.new_full((1,), torch.inf)
-    borders = torch.cat([-beyond, (ends[:-1] + starts[1:]) / 2, beyond])
-    return torch.stack([atoms, widths, borders[:-1].where(empty[:-1], starts), borders[1:].where(empty[1:], ends)])
+def drawn_in(values: Tensor, tails: Tensor | None) -> Tensor:
+    if tails is None:
+        return values
+    origin, knee = tails
+    return ((values - origin) / knee.where(knee > 0, 1.0)).asinh().where(knee > 0, values)

@@ -6,26 +6,25 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import torch
 from torch import Tensor
 
 from driftline.data.layout import default_names, guarded
-from driftline.data.schema import Schema
 from driftline.files import replacing
 from driftline.tensors import flat
 
 
-def write_table(path: Path, batches: Iterable[Tensor], schema: Schema | None, separator: str) -> None:
+def write_table(path: Path, batches: Iterable[Tensor | pd.DataFrame], separator: str) -> None:
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter=separator)
     with replacing(path) as draft, draft.open("wb") as file:
         for index, batch in enumerate(batches):
-            if schema is None:
-                columns = list(_as_array(flat(batch)).T)
+            if isinstance(batch, Tensor):
+                columns, names = list(_as_array(flat(batch)).T), default_names(flat(batch).shape[1])
             else:
-                columns = [column for _, column in schema.frame(batch).items()]
-            names = default_names(len(columns)) if schema is None else [guarded(str(name)) for name in schema.names]
+                columns, names = [column for _, column in batch.items()], [guarded(str(name)) for name in batch]
             if index == 0:
                 # Arrow would quote every name.
                 header = io.StringIO()
@@ -34,7 +33,7 @@ def write_table(path: Path, batches: Iterable[Tensor], schema: Schema | None, se
             pyarrow.csv.write_csv(pa.table(columns, names=names), file, options)
 
 
-def write_array(path: Path, batches: Iterable[Tensor], count: int) -> None:
+def write_array(path: Path, batches: Iterable[Tensor | pd.DataFrame], count: int) -> None:
     with replacing(path) as draft, draft.open("wb") as file:
         for index, array in enumerate(map(_as_array, batches)):
             if index == 0:
@@ -47,6 +46,8 @@ def write_array(path: Path, batches: Iterable[Tensor], count: int) -> None:
             file.write(array.tobytes())
 
 
-def _as_array(batch: Tensor) -> np.ndarray:
+def _as_array(batch: Tensor | pd.DataFrame) -> np.ndarray:
+    if not isinstance(batch, Tensor):
+        return batch.to_numpy()
     # Neither NumPy nor Arrow takes every half-precision type.
     return batch.detach().to("cpu", torch.promote_types(batch.dtype, torch.float32)).numpy()

@@ -34,7 +34,7 @@ def decode(model: Model, latent: Points, **options: Unpack[Options]) -> "Tensor 
     """The data that the flow makes of standard noise; the inverse of :func:`encode`."""
     check_model(model)
     data = decode_points(model, model.as_points(latent), options)
-    return model.schema.frame(data).set_index(latent.index) if model.schema and is_frame(latent) else data
+    return _framed(model, data, options).set_index(latent.index) if model.schema and is_frame(latent) else data
 
 
 def interpolate(
@@ -61,7 +61,12 @@ def interpolate(
     if isinstance(times := options.get("grid"), list | tuple | Tensor):
         options = options | {"grid": torch.as_tensor(times, dtype=torch.float64).flip(0)}
     data = decode_points(model, latent.reshape(steps, *model.event_shape), options)
-    return model.schema.frame(data) if model.schema and is_frame(first) else data
+    return _framed(model, data, options) if model.schema and is_frame(first) else data
+
+
+def _framed(model: Model, data: Tensor, options: Options) -> "pd.DataFrame":
+    given = model if options.get("label") is None else Model.given(model, label=options["label"])
+    return model.frame(data, given.labels_of(slice(0, len(data))))
 
 
 def _default_calls(model: Model) -> int | None:
@@ -87,7 +92,7 @@ def encode_points(model: Model, data: Tensor, options: Options) -> Tensor:
     prior, method = Prior.of(Method.of(model, options, default_calls=_default_calls(model)), rising=True)
     x = (cells := model.cells(data)).middles
     check_encodable(cells)
-    check_has_trajectory(model, x, 0 * prior.time)
+    check_has_trajectory(method.model, x, 0 * prior.time)
     noisy = (method.arrive(x[rows], 0 * prior.time, prior.time, x.dtype, rows.start) for rows in method.batches(len(x)))
     return torch.cat([prior.latent(points).to(result_dtype(data)) for points in noisy])
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Self, TypeAlias, TypedDict
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from driftline.errors import InputError, positive_number, whole_number
 from driftline.flow.calibrated import Calibrated
 from driftline.models.base import Model, check_model
+from driftline.models.guided import conditioned
 from driftline.noise import ScaleFamily
 from driftline.noise.standard import is_gaussian, require_gaussian
 from driftline.random import resolve_seed, standard_noise
@@ -43,6 +45,8 @@ class Options(TypedDict, total=False):
         eta: Above 0, the steps are stochastic. They keep every marginal, and cannot be inverted.
         seed: Row ``i``'s randomness depends only on ``(seed, i)``; with none, every call differs.
         batch_size: How many points are integrated together.
+        label: For a labelled model, one class, or a sequence of classes that the rows take in turn.
+        guidance: The scale of classifier-free guidance towards that class; 1 is none.
     """
 
     solver: str | Solver | Calibrated | None
@@ -52,6 +56,8 @@ class Options(TypedDict, total=False):
     eta: float
     seed: int | None
     batch_size: int | None
+    label: object
+    guidance: float | None
 
 
 @dataclass(frozen=True)
@@ -75,8 +81,15 @@ class Method:
         check_model(model)
         if unknown := sorted(options.keys() - Options.__optional_keys__):
             raise TypeError(f"unexpected keyword argument {unknown[0]!r}; choose {', '.join(Options.__annotations__)}")
+        if options.get("label") is not None or options.get("guidance") is not None:
+            model = conditioned(model, options.get("label"), options.get("guidance"))
+            options = options | {"label": None, "guidance": None}
         solver, grid = options.get("solver"), options.get("grid")
         calls, tolerance = options.get("calls"), options.get("tolerance")
+        if model.leap_times(1) is not None:
+            if solver is not None or grid is not None or tolerance is not None or options.get("eta"):
+                raise InputError("a student brings its own steps; give it only calls, from 1 to 4")
+            calls = 1 if calls is None else calls
         if isinstance(solver, Calibrated):
             return cls._calibrated(model, solver, options)
         rule = None if solver is None else named_solver(solver)
@@ -149,6 +162,13 @@ class Method:
             raise InputError("a stochastic run cannot be inverted or go towards noise; leave out eta")
         yield start, x
         if len(x) == 0 or (start == end).all():
+            return
+        if (pauses := model.leap_times(self.calls)) is not None:
+            if field or end.any():
+                raise InputError("a student only carries points to t = 0; use its teacher for this")
+            for t, later in pairwise([start, *(start.clamp(max=pause) for pause in pauses), end]):
+                x = model.leap(x.to(dtype), t.expand(len(x)), later.expand(len(x))).double()
+                yield later, x
             return
 
         def drift(points: Tensor, t: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class Prior:
 
     @property
     def _mean(self) -> Tensor:
-        return self.model.moments.mean.reshape(self.model.event_shape)
+        return self._moments.mean.reshape(self.model.event_shape)
 
 
 def prior_points(model: Model, seed: int, rows: slice, t: float) -> Tensor:

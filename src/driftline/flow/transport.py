@@ -43,7 +43,7 @@ def transport(model: Model, x: Points, start: Time, end: Time, **options: Unpack
         options: ``solver``, ``grid``, ``calls`` (128 by default), ``tolerance``, ``eta``, ``seed``, ``batch_size``.
     """
     method = Method.of(model, options, default_calls=_DEFAULT_CALLS)
-    x, ends = _checked(model, x, start, end)
+    x, ends = _checked(method.model, x, start, end)
 
     def carry(rows: slice) -> Tensor:
         first, last = (t[rows] if t.ndim else t for t in ends)
@@ -55,10 +55,12 @@ def transport(model: Model, x: Points, start: Time, end: Time, **options: Unpack
 def trajectory(model: Model, x: Points, start: Time, end: Time, **options: Unpack[Options]) -> Trajectory:
     """As :func:`transport`, keeping every step. All the points are integrated together."""
     method = Method.of(model, options, default_calls=_DEFAULT_CALLS)
-    x, ends = _checked(model, x, start, end)
+    x, ends = _checked(method.model, x, start, end)
     steps = method.follow(x, ends[0], ends[1], working_dtype(x))
     times, points = zip(*((t, point.to(result_dtype(x))) for t, point in steps), strict=True)
-    return Trajectory(torch.stack(torch.broadcast_tensors(*times)).to(working_dtype(x)), torch.stack(points), model)
+    return Trajectory(
+        torch.stack(torch.broadcast_tensors(*times)).to(working_dtype(x)), torch.stack(points), method.model
+    )
 
 
 def check_has_trajectory(model: Model, x: Tensor, t: Tensor) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from driftline.data.images import PIXEL_STEP
 from driftline.errors import ModelFileError
 from driftline.interop.configs import convention_of
 from driftline.interop.optional import diffusers
@@ -46,7 +47,7 @@ def load_pretrained(source: str, device: torch.device | str | None, precision: s
     # Convolutions run faster with the channels last in memory.
     network.eval().requires_grad_(False).to(device=device, memory_format=torch.channels_last)
     model = Wrapped(network, image_shape(network), convention_of(settings), precision=precision)
-    model.pixel_step = 2 / 255
+    model.pixel_step = PIXEL_STEP
     return model
 
 

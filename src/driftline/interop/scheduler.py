@@ -18,7 +18,8 @@ from driftline.identity import Identity
 from driftline.interop.configs import convention_of, is_flow
 from driftline.interop.optional import diffusers
 from driftline.interop.pipelines import guidance_of, network_of
-from driftline.models.wrapped import network_fingerprint, prediction_in, scales_of
+from driftline.models.wrapped import network_fingerprint, scales_of
+from driftline.nets.parameterisation import prediction_in
 from driftline.schedules import Discrete, Flow
 from driftline.solvers.catalog import named_solver
 from driftline.solvers.frames import Frame

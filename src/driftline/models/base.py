@@ -6,14 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from driftline import storage
+from driftline.data.labels import Labels
 from driftline.data.schema import Schema, is_frame
-from driftline.data.transform import Cells
+from driftline.data.transform import Cells, ColumnTransform
 from driftline.errors import InputError
 from driftline.identity import Identity, fingerprint
 from driftline.moments import Moments
@@ -31,6 +32,9 @@ from driftline.tensors import (
     working_dtype,
 )
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 class Model(ABC):
     """The law of ``x = z + y`` at every time ``t``, for data ``z`` and noise ``y``.
@@ -46,6 +50,9 @@ class Model(ABC):
         singular: Whether the data has no density, so that the drift diverges at ``t = 0``.
         exact: Whether its calls, ``log_density`` among them, are closed forms.
         schema: The columns of the data frame that it was made from, if any.
+        labels: Its classes, if its data was labelled.
+        transform: The map between the user's units and its working space, if they differ.
+        spread_over_ranks: Whether every process must make each call.
         pixel_step: The gap between its data's values, if they are 8-bit pixels.
         vague_at_top: Whether its denoiser's error grows with ``t``, so that calls far above the data are wasted.
     """
@@ -57,6 +64,9 @@ class Model(ABC):
     singular: bool = False
     exact: bool = False
     schema: Schema | None = None
+    labels: Labels | None = None
+    transform: ColumnTransform | None = None
+    spread_over_ranks: bool = False
     pixel_step: float | None = None
     vague_at_top: bool = False
 
@@ -81,6 +91,30 @@ class Model(ABC):
     def from_row(self, first: int) -> Self:
         """This model for a batch that begins at row ``first``, which matters if rows have conditions of their own."""
         return self
+
+    def given(self, *, label: object) -> "Model":
+        """The model of one class, or of a sequence of classes that the rows take in turn."""
+        from driftline.models.given import Given
+
+        if self.labels is None:
+            raise InputError("this model has no labels; fit it with labels, or leave out label")
+        return Given(self, self.labels.indices(label))
+
+    def with_labels(self, indices: Tensor) -> "Model":
+        """A network's model for a batch with these labels; an exact one's for the one label that is listed."""
+        raise InputError(f"a {type(self).__name__} model takes no label; give it to the model inside")
+
+    def labels_of(self, rows: slice) -> Tensor | None:
+        """The indices of the labels that these rows were given."""
+        return None
+
+    def leap_times(self, calls: int) -> list[float] | None:
+        """If it leaps along the flow and takes no steps: the times above 0 at which this many calls pause."""
+        return None
+
+    def leap(self, x: Tensor, start: Tensor, end: Tensor) -> Tensor:
+        """Checked points, carried between ``(batch,)`` times in one call."""
+        raise NotImplementedError
 
     def agreed_seed(self, seed: int) -> int:
         """One fresh seed for all the processes that hold this model."""
@@ -137,21 +171,40 @@ class Model(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that ``load`` opens. An earlier model there stays whole until this one is."""
-        state, folder = self._state(), Path(path)
-        schema = self.schema and asdict(self.schema)
+        folder, state = Path(path), self.state()
         if not any(parent.is_file() for parent in folder.parents):
             folder.parent.mkdir(parents=True, exist_ok=True)
-        storage.write(
-            folder, storage.State(state.settings | {"noise": family_name(self.noise), "schema": schema}, state.tensors)
-        )
+        storage.write(folder, state)
+
+    def state(self) -> storage.State:
+        """All that ``save`` writes."""
+        own = self._state()
+        shared = {
+            "noise": family_name(self.noise),
+            "schema": self.schema and asdict(self.schema),
+            "labels": self.labels and asdict(self.labels),
+            "pixel_step": self.pixel_step,
+        }
+        return storage.State(own.settings | shared, own.tensors)
+
+    @classmethod
+    def from_state(cls, state: storage.State, noise: Family, module: nn.Module | None = None) -> Self:
+        """The inverse of :meth:`state`, given what is code and so was not saved."""
+        model, settings = cls._from_state(state, noise, module), state.settings
+        model.schema = settings["schema"] and Schema.from_settings(settings["schema"])
+        model.labels = settings.get("labels") and Labels.from_settings(settings["labels"])
+        model.pixel_step = settings.get("pixel_step")
+        return model
 
     def to(self, device: torch.device | str) -> Self:
         """This model on another device."""
-        state = self._state()
+        state = self.state()
         tensors = {name: tensor.to(device) for name, tensor in state.tensors.items()}
-        moved = self._from_state(storage.State(state.settings, tensors), self.noise)
-        moved.schema = self.schema
-        return moved
+        return self.from_state(storage.State(state.settings, tensors), self.noise, self._module)
+
+    @property
+    def _module(self) -> nn.Module | None:
+        return None
 
     def as_points(self, x: Points) -> Tensor:
         """``x`` as a tensor, checked against this model."""
@@ -165,12 +218,21 @@ class Model(ABC):
             raise InputError(f"x is on {x.device} and the model on {self.device}; move either with .to()")
         return points.to(self.device)
 
+    def frame(self, rows: Tensor, labels: Tensor | None = None) -> "pd.DataFrame":
+        """Rows in the user's units as the data frame that the model was made from, with these labels' indices."""
+        assert self.schema is not None
+        frame = self.schema.frame(rows)
+        return frame if self.labels is None else self.labels.attach(frame, labels)
+
     def to_data(self, x: Tensor) -> Tensor:
         """Points of the working space at ``t = 0``, in the units of the user's data."""
-        return x
+        return x if self.transform is None else self.transform.restore(x)
 
     def cells(self, data: Tensor) -> Cells:
         """Checked points in the user's units, in the working space."""
+        if self.transform is not None:
+            middles, lengths, log_volume = self.transform.cells(data)
+            return Cells(middles.to(working_dtype(data)), lengths, log_volume)
         return Cells(data.to(working_dtype(data)), None, data.new_zeros(len(data), dtype=torch.float64))
 
     @property
@@ -230,8 +292,14 @@ class Model(ABC):
         raise InputError(f"a {type(self).__name__} model cannot be saved or moved; only driftline's own can")
 
     @classmethod
-    def _from_state(cls, state: storage.State, noise: Family) -> Self:
+    def _from_state(cls, state: storage.State, noise: Family, module: nn.Module | None) -> Self:
         raise NotImplementedError
+
+
+def check_alike(first: Model, second: Model, names: str) -> None:
+    for name in ("event_shape", "device", "noise"):
+        if getattr(first, name) != getattr(second, name):
+            raise InputError(f"{names} differ in their {name}; give models that share it")
 
 
 def check_model(model: object) -> None:

@@ -6,8 +6,9 @@ from functools import cached_property, partial
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from driftline.data.labels import without_label_column
 from driftline.data.schema import rows_and_schema
 from driftline.errors import InputError
 from driftline.kernels import PointSet, Posterior, expectation, posterior
@@ -29,14 +30,19 @@ class Empirical(Model):
         data: ``(count, *event)``, or a numeric data frame.
         weights: ``(count,)``, in any scale; equal by default.
         noise: Any family. Gaussian noise has kernels of its own, which are far faster.
+        labels: A class for each row, or the name of the frame's column that holds them.
     """
 
     exact = True
 
-    def __init__(self, data: Points, weights: Points | None = None, noise: Family = Model.noise) -> None:
+    def __init__(
+        self, data: Points, weights: Points | None = None, noise: Family = Model.noise, *, labels: object = None
+    ) -> None:
         check_family(noise)
+        data, column = without_label_column(data, labels)
         self.data, self.schema = rows_and_schema(data)
         self.weights = None if weights is None else as_weights(weights, self.data)
+        self.labels, self._classes = column.classes(len(self.data), self.weights)
         self.noise, self.event_shape = noise, tuple(self.data.shape[1:])
         self.dtype, self.device = result_dtype(self.data), self.data.device
         self.singular = noise.vanishes(self.event_shape)
@@ -75,6 +81,11 @@ class Empirical(Model):
         points, mean = self._set.points.detach(), self._moments.mean
         tiles = spans(len(points), TILE // len(mean))
         return max(float(torch.linalg.vector_norm(points[rows] - mean, dim=1).max()) for rows in tiles)
+
+    def with_labels(self, indices: Tensor) -> Model:
+        assert self._classes is not None
+        rows = (self._classes == int(indices[0])).to(self.device)
+        return Empirical(self.data[rows], None if self.weights is None else self.weights[rows], self.noise)
 
     def _posterior(self, x: Tensor, t: Tensor) -> Posterior:
         return posterior(self._set, flat(x), t)
@@ -161,9 +172,11 @@ class Empirical(Model):
         return mean.where(~per_sample(empty, x).bool(), elsewhere())
 
     def _state(self) -> State:
-        weights = {} if self.weights is None else {"weights": self.weights}
-        return State({"kind": "empirical"}, {"data": self.data} | weights)
+        tensors = {"data": self.data, "weights": self.weights, "classes": self._classes}
+        return State({"kind": "empirical"}, {name: tensor for name, tensor in tensors.items() if tensor is not None})
 
     @classmethod
-    def _from_state(cls, state: State, noise: Family) -> Self:
-        return cls(state.tensors["data"], state.tensors.get("weights"), noise)
+    def _from_state(cls, state: State, noise: Family, module: nn.Module | None) -> Self:
+        model = cls(state.tensors["data"], state.tensors.get("weights"), noise)
+        model._classes = state.tensors.get("classes")
+        return model

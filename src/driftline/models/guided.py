@@ -7,7 +7,7 @@ from torch import Tensor
 
 from driftline.errors import InputError
 from driftline.identity import Identity, fingerprint
-from driftline.models.base import Model, check_model
+from driftline.models.base import Model, check_alike, check_model
 from driftline.models.wrapper import Wrapper
 from driftline.tensors import as_tensor
 
@@ -18,9 +18,9 @@ class Guided(Wrapper):
     def __init__(self, conditional: Model, unconditional: Model, scale: float) -> None:
         super().__init__(conditional)
         check_model(unconditional)
-        for name in ("event_shape", "device", "noise"):
-            if getattr(conditional, name) != getattr(unconditional, name):
-                raise InputError(f"conditional and unconditional differ in their {name}; give models that share it")
+        check_alike(conditional, unconditional, "conditional and unconditional")
+        if conditional.leap_times(1) is not None:
+            raise InputError("a student cannot be guided; give guidance to distill, which builds it in")
         probes = (
             torch.arange(2.0, device=self.device).reshape(2, *[1] * len(self.event_shape)).expand(2, *self.event_shape)
         )
@@ -45,3 +45,14 @@ class Guided(Wrapper):
 
     def _drift(self, x: Tensor, t: Tensor) -> Tensor:
         return self.unconditional.drift(x, t).lerp(self.model.drift(x, t), self.scale)
+
+
+def conditioned(model: Model, label: object, guidance: float | None) -> Model:
+    """The model as the options ``label`` and ``guidance`` ask for it."""
+    if label is None:
+        raise InputError("guidance steers towards a class; give a label too")
+    return guided(Model.given(model, label=label), model, guidance)
+
+
+def guided(conditional: Model, unconditional: Model, guidance: float | None) -> Model:
+    return conditional if guidance is None or guidance == 1 else Guided(conditional, unconditional, guidance)

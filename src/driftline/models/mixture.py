@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from driftline.data.labels import LabelColumn
 from driftline.errors import InputError
 from driftline.models.base import Model
 from driftline.moments import Moments
@@ -24,11 +25,14 @@ class GaussianMixture(Model):
         means: ``(k, n)``.
         covariances: ``(k, n, n)``, symmetric and positive semidefinite.
         weights: ``(k,)``, in any scale; equal by default.
+        labels: A class for each component.
     """
 
     exact = True
 
-    def __init__(self, means: Points, covariances: Points, weights: Points | None = None) -> None:
+    def __init__(
+        self, means: Points, covariances: Points, weights: Points | None = None, *, labels: object = None
+    ) -> None:
         self.means = as_tensor(means, "means")
         if self.means.ndim != 2 or self.means.numel() == 0:
             raise InputError(f"means has shape {tuple(self.means.shape)}; give (components, dimension)")
@@ -40,6 +44,7 @@ class GaussianMixture(Model):
                 f"covariances has shape {tuple(self.covariances.shape)}; give {(count, dimension, dimension)}"
             )
         self.weights = as_weights(torch.ones(count) if weights is None else weights, self.means)
+        self.labels, self._classes = LabelColumn(labels).classes(count, self.weights)
         self._variances, self._axes = _spectra(self.covariances.detach())
         self.singular = not self._variances.all()
 
@@ -63,6 +68,11 @@ class GaussianMixture(Model):
             sizes.append(spacing(means) / 4 or math.inf)
         radius = float((means - moments.mean.detach()).norm(dim=1).max() + self._variances.max().sqrt())
         return Scales.of(fine=min(sizes), coarse=moments.widest, radius=radius)
+
+    def with_labels(self, indices: Tensor) -> Model:
+        assert self._classes is not None
+        rows = (self._classes == int(indices[0])).to(self.device)
+        return GaussianMixture(self.means[rows], self.covariances[rows], self.weights[rows])
 
     def drift_and_divergence(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         drifts, divergences = [], []
@@ -152,11 +162,13 @@ class GaussianMixture(Model):
 
     def _state(self) -> State:
         tensors = {"means": self.means, "covariances": self.covariances, "weights": self.weights}
-        return State({"kind": "mixture"}, tensors)
+        return State({"kind": "mixture"}, tensors if self._classes is None else tensors | {"classes": self._classes})
 
     @classmethod
-    def _from_state(cls, state: State, noise: Family) -> Self:
-        return cls(**state.tensors)
+    def _from_state(cls, state: State, noise: Family, module: nn.Module | None) -> Self:
+        model = cls(*(state.tensors[name] for name in ("means", "covariances", "weights")))
+        model._classes = state.tensors.get("classes")
+        return model
 
 
 def _spectra(covariances: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,24 +1,23 @@
 """The exact model of points that are spread over several processes."""
 
-import os
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from driftline.errors import InputError
 from driftline.identity import Identity, fingerprint
 from driftline.kernels import Posterior
 from driftline.kernels.points import sharpness
-from driftline.kernels.ranks import Ranks
 from driftline.models.base import Model
 from driftline.models.empirical import Empirical
 from driftline.moments import Moments
 from driftline.noise import Family
 from driftline.noise.standard import family_name
+from driftline.ranks import Ranks
 from driftline.storage import State
 from driftline.tensors import Points, flat
 
@@ -33,15 +32,15 @@ class Sharded(Empirical):
         weights: Those of this shard's rows, in a scale that all ranks share.
     """
 
+    spread_over_ranks = True
+
     def __init__(
         self, shard: Points, weights: Points | None = None, noise: Family = Model.noise, group: Any = None
     ) -> None:
         super().__init__(shard, weights, noise)
-        if not dist.is_initialized():
-            if "RANK" not in os.environ:
-                raise InputError("Sharded needs a process group; start the program with torchrun, or use Empirical")
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
-        self._ranks = ranks = Ranks(group, self.device)
+        if (ranks := Ranks.joined(self.device, group)) is None:
+            raise InputError("Sharded needs a process group; start the program with torchrun, or use Empirical")
+        self._ranks = ranks
         ranks.require_same((self.event_shape, self.dtype, family_name(noise)), "shape, dtype and noise")
         own = float(len(self.data) if self.weights is None else self.weights.detach().sum())
         counts, totals = ranks.gather(len(self._set.points), own).T
@@ -49,7 +48,7 @@ class Sharded(Empirical):
         self._share = own / float(totals.sum())
 
     def agreed_seed(self, seed: int) -> int:
-        return int(self._ranks.least(torch.tensor(seed, device=self.device)))
+        return self._ranks.seed(seed)
 
     def identity(self) -> Identity:
         return Identity(fingerprint(self._count, [self._moments.mean.float()]), self.event_shape)
@@ -76,7 +75,7 @@ class Sharded(Empirical):
 
     def _posterior(self, x: Tensor, t: Tensor) -> Posterior:
         x, t = self._ranks.shared(x, t)
-        return self._ranks.merge(super()._posterior(x, t), self._share, sharpness(t))
+        return self._merge(super()._posterior(x, t), sharpness(t))
 
     def _expectation(
         self, x: Tensor, t: Tensor, of: Callable[..., Tensor] | None, *beside: Tensor
@@ -84,8 +83,17 @@ class Sharded(Empirical):
         x, t, *others = self._ranks.shared(x, t, *beside)
         mean, log_density = super()._expectation(x, t, of, *others)
         part = Posterior(flat(mean), torch.zeros_like(t), log_density.clamp(min=-1e300))
-        whole = self._ranks.merge(part, self._share, torch.zeros_like(t))
+        whole = self._merge(part, torch.zeros_like(t))
         return whole.mean.reshape(x.shape), whole.log_mass.masked_fill(whole.log_mass < -1e299, -torch.inf)
+
+    def _merge(self, part: Posterior, sharp: Tensor) -> Posterior:
+        """The sums over all ranks, from those over this shard."""
+        offset = self._ranks.least(part.offset)
+        log_mass = part.log_mass + math.log(self._share) - (part.offset - offset) * sharp
+        peak = -self._ranks.least(-log_mass)
+        mass = (log_mass - peak).exp()[:, None]
+        sums = self._ranks.sum(torch.cat([mass, mass * part.mean], 1))
+        return Posterior(sums[:, 1:] / sums[:, :1], offset, peak + sums[:, 0].log())
 
     def _state(self) -> State:
         raise InputError("a Sharded model cannot be saved or moved, since no rank has all of it; keep the shards")

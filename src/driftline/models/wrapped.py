@@ -15,7 +15,7 @@ from driftline.errors import InputError, positive_number, whole_number
 from driftline.identity import Identity, fingerprint
 from driftline.models.base import Model
 from driftline.moments import Moments
-from driftline.nets.parameterisation import Convention
+from driftline.nets.parameterisation import Convention, prediction_in
 from driftline.scales import Scales
 from driftline.schedules import Schedule
 from driftline.tensors import is_tracked, is_transformed, per_sample, untracked
@@ -145,17 +145,6 @@ def scales_of(schedule: Schedule, spread: float = _IMAGE_SPREAD) -> Scales:
     """The ratios are those of natural images. A schedule that stops early was made for coarser detail."""
     fine = max(spread / 10, min(3 * schedule.t_min, spread / 2))
     return Scales(fine, 300 * fine, schedule.t_max, schedule.t_min)
-
-
-def prediction_in(output: Any, shape: torch.Size) -> Tensor:
-    """The prediction in what a network returned. One that also learnt a variance has it in further channels."""
-    tensor = getattr(output, "sample", output[0] if isinstance(output, tuple | list) else output)
-    if isinstance(tensor, Tensor) and len(shape) > 1 and tensor.shape == (shape[0], 2 * shape[1], *shape[2:]):
-        return tensor[:, : shape[1]]
-    if not isinstance(tensor, Tensor) or tensor.shape != shape:
-        found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
-        raise InputError(f"the network returned {found} for an input of shape {tuple(shape)}; it must keep the shape")
-    return tensor
 
 
 def network_fingerprint(network: Callable[..., Any], convention: Convention) -> str:

@@ -11,7 +11,10 @@ from driftline.models.base import Model, check_model
 from driftline.moments import Moments
 from driftline.scales import Scales
 
-_KEPT = ("event_shape", "dtype", "device", "noise", "singular", "exact", "schema", "pixel_step", "vague_at_top")
+_KEPT = (
+    *("event_shape", "dtype", "device", "noise", "singular", "exact", "vague_at_top", "spread_over_ranks"),
+    *("schema", "labels", "transform", "pixel_step"),
+)
 
 
 class Wrapper(Model):
@@ -48,6 +51,9 @@ class Wrapper(Model):
         shifted = copy.copy(self)
         shifted.model = self.model.from_row(first)
         return shifted
+
+    def labels_of(self, rows: slice) -> Tensor | None:
+        return self.model.labels_of(rows)
 
     def agreed_seed(self, seed: int) -> int:
         return self.model.agreed_seed(seed)

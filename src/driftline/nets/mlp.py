@@ -1,8 +1,9 @@
 """The network for tables and flat arrays."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,9 @@ from torch.nn.functional import pad, silu
 
 from driftline.linear import linear
 from driftline.moments import Moments
+from driftline.nets.base import TIME_FEATURES, Network, random_weight
 from driftline.tensors import TILE, flat, is_tracked, spans
 
-_TIME_FREQUENCIES = 8
 _ROW_MULTIPLE = 64
 
 
@@ -28,58 +29,57 @@ class Architecture:
     waves: int
     top_frequency: float
     reach: float | None = None
+    labels: int = 0
 
 
-class MLP(nn.Module):
-    """Predicts the standard noise in ``x`` as the best Gaussian's answer plus a learnt correction.
+class MLP(Network):
+    """Along each principal axis, input and output are scaled to unit variance at every noise level.
 
-    Along each principal axis, input and output are scaled to unit variance at every noise level. Untrained,
-    it is the Gaussian with the data's moments, and exact linear relations between columns always hold.
+    Untrained, it is the Gaussian with the data's moments, and exact linear relations between columns always hold.
     """
 
-    mean: Tensor
-    axes: Tensor
-    variances: Tensor
-    remainder: Tensor
     frequencies: Tensor
     wave_vectors: Tensor
     time_frequencies: Tensor
 
     def __init__(self, architecture: Architecture, moments: Moments, seed: int = 0) -> None:
-        super().__init__()
+        super().__init__(moments, architecture.labels, architecture.width)
         self.architecture = architecture
         generator = torch.Generator().manual_seed(seed)
         dimension, rank = moments.axes.shape
-        for name, tensor in vars(moments).items():
-            self.register_buffer(name, tensor.float(), persistent=False)
-
         frequencies = torch.logspace(0, math.log10(architecture.top_frequency), architecture.waves)
         directions = torch.randn(dimension, architecture.waves, generator=generator)
         self.register_buffer("frequencies", frequencies)
         self.register_buffer("wave_vectors", directions / directions.norm(dim=0) * frequencies)
-        self.register_buffer("time_frequencies", torch.arange(1, _TIME_FREQUENCIES + 1) / 4)
+        self.register_buffer("time_frequencies", torch.arange(1, TIME_FEATURES // 2 + 1) / 4)
 
-        inputs = rank + 2 * architecture.waves + 2 * _TIME_FREQUENCIES
-        sizes = [inputs, *[architecture.width] * architecture.depth]
+        sizes = [rank + 2 * architecture.waves + TIME_FEATURES, *[architecture.width] * architecture.depth]
         # Any smaller, and the network starts so nearly linear that it can take thousands of steps to bend.
-        hidden = [torch.randn(out, fan, generator=generator) / fan**0.5 for fan, out in pairwise(sizes)]
+        hidden = [random_weight(out, fan, generator) for fan, out in pairwise(sizes)]
         self.weights = nn.ParameterList([*hidden, torch.zeros(rank, architecture.width)])
         self.biases = nn.ParameterList([torch.zeros(len(weight)) for weight in self.weights])
         self.float()
 
-    def forward(self, x: Tensor, level: Tensor) -> Tensor:
-        """The noise in points ``(batch, *event)`` at levels ``(batch,)``, computed in the points' dtype."""
-        return self._run(x, level, traced=False)[0]
+    def settings(self) -> dict[str, Any]:
+        return {"kind": "mlp"} | asdict(self.architecture)
 
-    def with_divergence(self, x: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
-        """That noise and its exact divergence, several times faster than by autograd. Only for ``reach=None``."""
-        return self._run(x, level, traced=True)
+    def forward(self, x: Tensor, level: Tensor, label: Tensor | None = None) -> Tensor:
+        return self._run(x, level, label, traced=False)[0]
 
-    def _run(self, x: Tensor, level: Tensor, traced: bool) -> tuple[Tensor, Tensor]:
+    def with_divergence(self, x: Tensor, level: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The noise and its exact divergence, several times faster than by autograd. Only for ``reach=None``."""
+        return self._run(x, level, label, traced=True)
+
+    def correction(self, x: Tensor, level: Tensor, shift: Tensor | None) -> Tensor:
         axes, variances = self.axes.to(x.dtype), self.variances.to(x.dtype)
-        # Vector units round a ragged last few rows differently, which would tie a row to its batch size.
-        padding = (0, 0, 0, -len(x) % _ROW_MULTIPLE)
-        centred, level = pad(flat(x) - self.mean, padding), pad(level[:, None], padding, value=1.0)
+        centred, level = _padded(flat(x) - self.mean), _padded(level[:, None], 1.0)
+        white = centred @ axes * (variances + level.square()).rsqrt()
+        output = self._layers([white, *self._waves(centred, level)], shift, traced=False)[0]
+        return (output * variances.sqrt() @ axes.T)[: len(x)].reshape(x.shape)
+
+    def _run(self, x: Tensor, level: Tensor, label: Tensor | None, traced: bool) -> tuple[Tensor, Tensor]:
+        axes, variances = self.axes.to(x.dtype), self.variances.to(x.dtype)
+        centred, level = _padded(flat(x) - self.centre(label)), _padded(level[:, None], 1.0)
         if self.architecture.reach is not None:
             bound, whole = self.architecture.reach + 4 * level, centred
             centred = whole.clamp(-bound, bound)
@@ -87,20 +87,12 @@ class MLP(nn.Module):
         inverse_spread = (variances + level.square()).rsqrt()
         white = along * inverse_spread
 
-        waves = self._waves(centred, level)
-        hidden, slopes = torch.cat([white, *waves], dim=1), []
-        *layers, last = ((w.to(x.dtype), b.to(x.dtype)) for w, b in zip(self.weights, self.biases, strict=True))
-        for layer in layers:
-            hidden = linear(hidden, *layer)
-            gate = hidden.sigmoid() if traced else None
-            hidden = silu(hidden, inplace=not is_tracked(hidden) and not traced)
-            if gate is not None:
-                slopes.append(gate.lerp(gate.new_ones(()), hidden))
-        # Far above the data's spread the Gaussian's answer is right, and training seldom goes there.
-        gain = variances.sqrt() * (1 + level.square() / (4 * variances.max() + 1)).rsqrt()
-        correction = linear(hidden, *last) * gain
+        # Every label has the same waves at the same place.
+        waves = self._waves(centred if label is None else centred + _padded(self.label_offsets[label]), level)
+        output, slopes = self._layers([white, *waves], self.embed(label, len(x)), traced)
+        gain = variances.sqrt() * self.fading(level)
 
-        noise = ((level * white + correction) * inverse_spread) @ axes.T
+        noise = ((level * white + output * gain) * inverse_spread) @ axes.T
         if along.shape != centred.shape:
             noise = noise + (centred - along @ axes.T) * level / (self.remainder + level.square())
         if self.architecture.reach is not None:
@@ -109,6 +101,21 @@ class MLP(nn.Module):
         if traced:
             trace = trace + (self._diagonal(inverse_spread, waves, slopes) * gain * inverse_spread).sum(1)
         return noise[: len(x)].reshape(x.shape), trace[: len(x)]
+
+    def _layers(self, features: list[Tensor], shift: Tensor | None, traced: bool) -> tuple[Tensor, list[Tensor]]:
+        """The last layer's output and, if ``traced``, the slope of every activation."""
+        dtype = torch.bfloat16 if self.mixed else features[0].dtype
+        hidden, slopes = torch.cat([feature.to(dtype) for feature in features], dim=1), []
+        *layers, last = ((w.to(dtype), b.to(dtype)) for w, b in zip(self.weights, self.biases, strict=True))
+        for index, layer in enumerate(layers):
+            hidden = linear(hidden, *layer)
+            if shift is not None and index == 0:
+                hidden = hidden + _padded(shift.to(dtype))
+            gate = hidden.sigmoid() if traced else None
+            hidden = silu(hidden, inplace=not is_tracked(hidden) and not traced)
+            if gate is not None:
+                slopes.append(gate.lerp(gate.new_ones(()), hidden))
+        return linear(hidden, *last).to(features[0].dtype), slopes
 
     def _diagonal(self, inverse_spread: Tensor, waves: list[Tensor], slopes: list[Tensor]) -> Tensor:
         """The derivative of each output of the last layer along its own axis, by carrying all axes forwards."""
@@ -133,3 +140,8 @@ class MLP(nn.Module):
         # The floor keeps out subnormal numbers, which are slow.
         damping = (level.square() * (self.frequencies.square() / -8)).clamp(min=-16).exp()
         return [phase.sin() * damping, phase.cos() * damping, time_phase.sin(), time_phase.cos()]
+
+
+def _padded(rows: Tensor, value: float = 0.0) -> Tensor:
+    """Vector units round a ragged last few rows differently, which would tie a row to its batch size."""
+    return pad(rows, (0, 0, 0, extra), value=value) if (extra := -len(rows) % _ROW_MULTIPLE) else rows

@@ -1,8 +1,7 @@
 """A network's own convention, converted once to ``D(x, t) = c_skip · x + c_out · F(c_in · x, t_net)``."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,29 +19,8 @@ class Coefficients(NamedTuple):
     t_net: Tensor
 
 
-class Parameterisation(ABC):
-    @abstractmethod
-    def coefficients(self, t: Tensor) -> Coefficients:
-        """The coefficients at float64 times ``(batch,)``, each of that shape."""
-
-
 @dataclass(frozen=True)
-class SmoothedNoise(Parameterisation):
-    """The network predicts the standard noise at level ``√(t² + smoothing²)``.
-
-    So the model is exactly that of the data blurred by ``smoothing``: it has a density and a finite drift
-    at ``t = 0``, and never asks the network about a level that it was not trained on.
-    """
-
-    smoothing: float
-
-    def coefficients(self, t: Tensor) -> Coefficients:
-        level = (t.square() + self.smoothing**2).sqrt()
-        return Coefficients(torch.ones_like(t), torch.ones_like(t), -t.square() / level, level)
-
-
-@dataclass(frozen=True)
-class Convention(Parameterisation):
+class Convention:
     """What a network from elsewhere predicts, and on which schedule."""
 
     prediction: str
@@ -58,6 +36,7 @@ class Convention(Parameterisation):
             )
 
     def coefficients(self, t: Tensor) -> Coefficients:
+        """The coefficients at float64 times ``(batch,)``, each of that shape."""
         signal, one = self.schedule.signal(t), torch.ones_like(t)
         match self.prediction:
             case "noise":
@@ -72,7 +51,18 @@ class Convention(Parameterisation):
         return Coefficients(signal, c_skip, c_out, self.schedule.timestep(t))
 
 
-def estimate_noise(network: nn.Module, noise: Family, x: Tensor, t: Tensor) -> Tensor:
+def estimate_noise(network: nn.Module, noise: Family, x: Tensor, t: Tensor, label: Tensor | None) -> Tensor:
     """The noise ``y`` in ``x``, of any family, from a network that predicts it centred and at unit size."""
     centre, spread = noise.centre_and_spread(t, x)
-    return centre + per_sample(spread, x) * network(x - centre, spread)
+    return centre + per_sample(spread, x) * network(x - centre, spread, label)
+
+
+def prediction_in(output: Any, shape: torch.Size) -> Tensor:
+    """The prediction in what a network returned. One that also learnt a variance has it in further channels."""
+    tensor = getattr(output, "sample", output[0] if isinstance(output, tuple | list) else output)
+    if isinstance(tensor, Tensor) and len(shape) > 1 and tensor.shape == (shape[0], 2 * shape[1], *shape[2:]):
+        return tensor[:, : shape[1]]
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        found = f"shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
+        raise InputError(f"the network returned {found} for an input of shape {tuple(shape)}; it must keep the shape")
+    return tensor

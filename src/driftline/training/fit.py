@@ -1,160 +1,138 @@
 """``fit``: from data to a trained model."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from time import monotonic
-from typing import Literal
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from driftline.data.schema import rows_and_schema
-from driftline.data.transform import ColumnTransform
-from driftline.errors import InputError, positive_number, whole_number
+from driftline.data.sources import Source, open_source
+from driftline.data.survey import survey_columns, survey_pixels
+from driftline.errors import InputError, positive_number
+from driftline.identity import fingerprint
 from driftline.models.base import Model
-from driftline.models.neural import Fitted
-from driftline.moments import Moments
-from driftline.nets.mlp import MLP
-from driftline.nets.parameterisation import SmoothedNoise
+from driftline.models.fitted import Fitted
+from driftline.nets.base import Network
+from driftline.nets.catalog import build_network
 from driftline.noise import Family
-from driftline.noise.standard import check_family
+from driftline.noise.standard import check_family, family_name
 from driftline.progress import progress_bar
 from driftline.random import resolve_seed
-from driftline.tensors import Points, result_dtype
-from driftline.training.holdout import HeldOutCheck, split
-from driftline.training.objective import Objective, Rows
-from driftline.training.optimiser import AveragedAdam
-from driftline.training.recipe import Recipe
-
-DEFAULT_STEPS = 8000
-_WARM_UP_STEPS = 50
-
-
-@dataclass(frozen=True)
-class Budget:
-    """A limit on steps, on the clock, or on both."""
-
-    steps: int | None
-    deadline: float | None
-
-    def used(self, steps: int, since: float) -> float:
-        """The fraction spent after this many steps, of a run that began at the time ``since``."""
-        by_steps = steps / self.steps if self.steps else 0.0
-        if self.deadline is None:
-            return by_steps
-        return max(by_steps, (monotonic() - since) / max(self.deadline - since, 1e-9))
+from driftline.ranks import Ranks
+from driftline.tensors import result_dtype
+from driftline.training.budget import Budget
+from driftline.training.checkpoint import Checkpoint
+from driftline.training.denoising import Denoising, Rows
+from driftline.training.loop import Run, train, uses_bfloat16
+from driftline.training.objective import Objective
+from driftline.training.recipe import Recipe, are_images, network_kind
+from driftline.training.times import Quantiles, quantile_function
 
 
 def fit(
-    data: Points,
+    data: Any,
     *,
+    labels: object = None,
     seconds: float | None = None,
     steps: int | None = None,
     seed: int | None = 0,
+    network: Literal["mlp", "unet"] | nn.Module | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: torch.device | str | None = None,
+    precision: str = "auto",
+    learning_rate: float | None = None,
+    distributed: bool = True,
     noise: Family = Model.noise,
     loss: Literal["denoiser", "drift"] | None = None,
-    times: Distribution | Callable[[Tensor], Tensor] | None = None,
+    times: str | Distribution | Quantiles | None = None,
     weighting: Callable[[Tensor], Tensor] | None = None,
     progress: bool | None = None,
 ) -> Fitted:
-    """Train a denoiser on ``data``, on the data's device, with every setting derived from the data.
+    """Train a denoiser on ``data``, with every setting derived from the data.
 
-    Some rows are held out, the weights that do best on them are kept, and the fit ends early if the network
-    starts to memorise the others.
+    Some rows are held out. With no budget the fit ends when they stop improving, and with one it ends early if the
+    network starts to memorise the others. Ctrl-C returns the best model so far.
 
     Args:
-        data: ``(count, *event)``, or a numeric data frame.
+        data: A data frame, ``(count, *event)`` numbers (also memory-mapped), a ``Dataset``, or a folder of images.
+        labels: A class for each row, or the name of the frame's column that holds them.
         seconds: The time that this call may take.
-        steps: The most gradient steps; 8,000 if there is no other budget. With ``steps`` alone, the same seed
-            gives the same model.
+        steps: The most gradient steps. Without ``seconds``, the same seed gives the same model.
+        network: By default a U-Net for images and an MLP otherwise. Your own ``module(x, t)``, or
+            ``module(x, t, label)``, is copied; its input and its output have the shape of a row and unit size.
+        checkpoint: A folder that is kept up to date as a model, and from which the same call resumes.
+        device: Where to train; by default, where the data is.
+        precision: ``"full"``, ``"mixed"``, or ``"auto"``, which trains in bfloat16 where the device has it.
+        learning_rate: The peak rate, in place of the derived one.
+        distributed: Whether the processes of ``torchrun``, which must all make this call, train together.
         noise: Any family; it acts on the standardised data.
         loss: Whose squared error to minimise. The default is the denoiser's, if that determines the flow.
-        times: The distribution of ``t``: a torch distribution with an ``icdf``, or a quantile function.
+        times: The distribution of ``t``: a name, a torch distribution with an ``icdf``, or a quantile function.
         weighting: The weight of that error, as a function of ``t``.
         progress: Whether to show a bar on standard error. By default, only in a terminal or a notebook.
     """
+    budget = Budget.of(steps, seconds)
     check_family(noise)
     if loss not in (None, "denoiser", "drift"):
         raise InputError(f'loss is {loss!r}; choose "denoiser" or "drift"')
     if loss == "denoiser" and not noise.affine:
         raise InputError('loss is "denoiser", which does not determine the flow of this noise; use "drift"')
-    deadline = None if seconds is None else monotonic() + positive_number(seconds, "seconds")
-    if steps is not None:
-        steps = whole_number(steps, "steps", least=1)
-    budget = Budget(DEFAULT_STEPS if steps is None and seconds is None else steps, deadline)
-    network_seed, noise_seed = map(int, np.random.SeedSequence(resolve_seed(seed)).generate_state(2))
-    values, schema = rows_and_schema(data)
-    event_shape = tuple(values.shape[1:])
+    rate = None if learning_rate is None else positive_number(learning_rate, "learning_rate")
 
     with torch.inference_mode(False), torch.enable_grad():
-        transform, middles, lengths = ColumnTransform.of(values.detach())
-        if not transform.scale.isfinite().all():
-            raise InputError("data has values so large that their squares overflow; rescale it")
-        rows = Rows(middles, lengths, torch.Generator(values.device).manual_seed(noise_seed))
-        moments, recipe = _survey(rows, noise, event_shape)
-        objective = Objective(
-            noise,
-            loss == "drift" or not noise.affine,
-            times.icdf if isinstance(times, Distribution) else times or recipe.times,
-            weighting,
-            recipe.smoothing,
-            event_shape,
-            np.random.default_rng(noise_seed),
-        )
-        network = MLP(recipe.architecture, moments, network_seed).to(values.device)
-        summary = {"steps": 0, "kept_step": 0, "held_out": 0, "stopped_early": False}
-        if transform.scale.any():
-            with progress_bar("fitting", progress) as report:
-                summary = _train(network, rows, objective, recipe, budget, report)
+        source = open_source(data, labels, device)
+        home, kind = source.sample.device, network_kind(network, source.sample, source.pixel_step is not None)
+        mixed, own = uses_bfloat16(precision, home), network if isinstance(network, nn.Module) else None
+        settings = kind, steps, seconds, seed, rate, mixed, family_name(noise), loss, isinstance(times, str) and times
+        work = fingerprint((source.identity(), settings, own), own.parameters() if own and checkpoint is None else ())
+        ranks = Ranks.sharing(work, home) if distributed else None
+        chosen = resolve_seed(seed) if ranks is None else ranks.seed(resolve_seed(seed))
+        if checkpoint is not None and seed is None:
+            raise InputError("a run with no seed cannot be repeated, so it cannot resume; give a seed")
+        saved = None if checkpoint is None else Checkpoint(checkpoint, work)
+        network_seed, noise_seed = map(int, np.random.SeedSequence(chosen).generate_state(2))
 
-    model = Fitted(
-        network,
-        SmoothedNoise(recipe.smoothing),
-        event_shape,
-        moments,
-        recipe.scales,
-        transform,
-        result_dtype(values),
-        {"rows": len(values)} | summary,
-        noise,
-    )
-    model.schema = schema
+        model, rows, recipe = _untrained(source, kind, own, noise, budget, network_seed)
+        model.training = {"rows": source.count, "held_out": 0, "steps": 0, "kept_step": 0}
+        model.training |= {"stopped_early": False, "interrupted": False}
+        if not model.transform.scale.any():
+            return model
+        on_drift, quantiles = loss == "drift" or not noise.affine, quantile_function(times, recipe.scales)
+        objective = Objective(noise, on_drift, quantiles, weighting, recipe.smoothing, model.event_shape)
+        pace = replace(recipe.pace, learning_rate=rate or recipe.pace.learning_rate)
+        course = Denoising(model, source, rows, objective, pace, noise_seed)
+        model.training["held_out"] = course.held_out
+        with progress_bar("fitting", progress) as report:
+            train(model, model.network, course, Run(budget, noise_seed, mixed, ranks, saved), report)
     return model
 
 
-def _survey(rows: Rows, noise: Family, event_shape: tuple[int, ...]) -> tuple[Moments, Recipe]:
-    points = rows.clean(slice(None))
-    moments = Moments.of_points(points)
-    return moments, Recipe.of(points, moments, noise, event_shape)
+def _untrained(
+    source: Source, kind: str, module: nn.Module | None, noise: Family, budget: Budget, seed: int
+) -> tuple[Fitted, Rows, Recipe]:
+    sample, shape = source.sample, tuple(source.sample.shape[1:])
+    pixels = source.pixel_step is not None or kind == "unet" or (kind == "own" and are_images(sample))
+    transform = survey_pixels(sample) if pixels else survey_columns(sample, source.schema is not None)
+    rows = Rows.of(transform, sample, source.sample_labels)
+    points = rows.clean(np.random.default_rng(seed))
+    recipe = Recipe.of(points.reshape(-1, *shape), source.count, kind, noise, budget)
+    network = build_network(recipe.network | {"labels": len(source.labels or ())}, recipe.moments, seed, module)
+    scales = recipe.scales
+    if rows.labels is not None:
+        set_label_offsets(network, points, rows.labels)
+        scales = scales.for_classes()
+    model = Fitted(network, recipe.smoothing, noise, shape, recipe.moments, scales, transform, result_dtype(sample))
+    model.schema, model.labels, model.pixel_step = source.schema, source.labels, source.pixel_step
+    return model, rows, recipe
 
 
-def _train(
-    network: MLP, rows: Rows, objective: Objective, recipe: Recipe, budget: Budget, report: Callable[[float], None]
-) -> dict[str, int]:
-    """Leave the best weights in ``network``, and say what was done."""
-    training, held_out = split(rows)
-    check, optimiser = HeldOutCheck(rows, held_out, objective, network), AveragedAdam(network)
-    began, next_check = monotonic(), 10
-    while (used := budget.used(optimiser.steps, began)) < 1 and not check.overfitting:
-        drawn = torch.randint(
-            len(training), (recipe.batch_size // 2,), generator=rows.generator, device=training.device
-        )
-        loss = objective.losses(network, objective.examples(rows.clean(training[drawn]))).mean()
-        optimiser.step(loss, recipe.learning_rate * min(1, (optimiser.steps + 1) / _WARM_UP_STEPS) * (1 - used))
-        report(used)
-        if optimiser.steps >= next_check:
-            if not loss.isfinite():
-                raise InputError("training diverged; look for extreme values in data, or try another seed")
-            check.update(optimiser.average, optimiser.steps)
-            next_check = optimiser.steps + max(10, optimiser.steps // 8)
-    stopped_early = check.overfitting
-    check.update(optimiser.average, optimiser.steps, annealed=not stopped_early)
-    network.load_state_dict(check.best_weights)
-    return {
-        "steps": optimiser.steps,
-        "kept_step": check.best_step,
-        "held_out": len(held_out),
-        "stopped_early": stopped_early,
-    }
+def set_label_offsets(network: Network, points: Tensor, labels: Tensor) -> None:
+    """Each class's mean, less that of all flat ``points``."""
+    counts = labels.bincount(minlength=network.labels + 1).clamp(min=1)
+    # On the CPU the sum has a fixed order.
+    sums = torch.zeros(network.label_offsets.shape).float().index_add_(0, labels.cpu(), (points - network.mean).cpu())
+    network.label_offsets.copy_(sums.to(points.device) / counts[:, None])

@@ -1,70 +1,106 @@
-"""The held-out check, which stops a fit before the network memorises its rows."""
+"""The held-out check, which stops a run before the network memorises its rows."""
 
-import copy
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from driftline.errors import DivergenceError
+from driftline.ranks import Ranks
 from driftline.tensors import row_groups
-from driftline.training.objective import Objective, Rows
+from driftline.training.course import Course
 
 _SHARE = 0.1
 _STRIKES = 3
+_MOST_EXCESS_COPIES = 0.015
+_LEAST_STEPS = 1000
+_BLOWN_UP = 10
 
 
-def split(rows: Rows) -> tuple[Tensor, Tensor]:
-    """The indices of the training rows and of the held-out ones.
+def held_out_rows(rows: Tensor, generator: torch.Generator) -> Tensor:
+    """The rising indices of those of flat ``rows`` to hold out.
 
     Copies of a row stay together, or memorising one would pass for predicting the other. A row that makes up
     a real share of the data is no accident, though, and its copies are split like any other rows.
     """
-    count, device, generator = len(rows.middles), rows.middles.device, rows.generator
-    group = row_groups(rows.middles)
+    count, group = len(rows), row_groups(rows).cpu()
     sizes = group.bincount()
     common = sizes[group] > max(7, count // 500)
-    units, unit = group.where(~common, len(sizes) + torch.arange(count, device=device)).unique(return_inverse=True)
-
-    wanted = max(1, round(len(units) * min(_SHARE, _most_held_out(rows) / count)))
-    held = torch.randperm(len(units), generator=generator, device=device)[unit] < wanted
-    return (~held).nonzero()[:, 0], held.nonzero()[:, 0]
+    units, unit = group.where(~common, len(sizes) + torch.arange(count)).unique(return_inverse=True)
+    wanted = max(1, round(len(units) * min(_SHARE, most_held_out(rows.shape[1]) / count)))
+    return (torch.randperm(len(units), generator=generator)[unit] < wanted).nonzero()[:, 0]
 
 
-def _most_held_out(rows: Rows) -> int:
+def most_held_out(dimension: int) -> int:
     """A wide row costs more to check and says more, so fewer are needed."""
-    return min(2048, max(256, (1 << 17) // rows.middles.shape[1]))
+    return min(2048, max(64, (1 << 17) // dimension))
+
+
+@dataclass
+class Record:
+    """``history`` has the step and the lowest mean loss so far, for every check."""
+
+    history: list[tuple[int, float]] = field(default_factory=list)
+    best_step: int = 0
+    kept_step: int = 0
+    strikes: int = 0
 
 
 class HeldOutCheck:
-    """Keeps the weights that do best on held-out rows, and says when later ones are clearly worse."""
+    """Keeps the latest good weights in ``kept``, and says when later ones are clearly worse, or no better."""
 
-    def __init__(self, rows: Rows, held_out: Tensor, objective: Objective, network: nn.Module) -> None:
-        self._count, self._objective = len(held_out), objective
-        # The same noise at every check, so that two networks are compared on equal terms.
-        self._examples = objective.examples(rows.clean(held_out.repeat(-(-2 * _most_held_out(rows) // self._count))))
-        self._best = self._losses(network)
-        self._strikes = 0
-        self.best_step, self.best_weights = 0, copy.deepcopy(network.state_dict())
+    def __init__(self, course: Course, kept: nn.Module, ranks: Ranks | None) -> None:
+        self._course, self._ranks, self.kept = course, ranks, kept
+        self.lowest = self._losses(kept)
+        self._typical = float(self.lowest.median())
+        self.record = Record([(0, float(self.lowest.mean()))])
 
     @property
     def overfitting(self) -> bool:
-        return self._strikes >= _STRIKES
+        return self.record.strikes >= _STRIKES
+
+    @property
+    def levelled_off(self) -> bool:
+        (_, first), (step, last) = self.record.history[0], self.record.history[-1]
+        halfway = min(loss for earlier, loss in self.record.history if earlier <= step / 2)
+        return step >= _LEAST_STEPS and halfway - last <= self._course.pace.least_gain * (first - last)
 
     def update(self, network: nn.Module, step: int, annealed: bool = False) -> None:
         """Check these weights. Those at the end of the learning-rate decay win a close call."""
-        losses = self._losses(network)
-        excess = losses - self._best
-        margin, recent_best = 2 * excess.std(correction=0) / self._count**0.5, step < 2 * self.best_step
-        if excess.mean() < (margin if annealed and recent_best else 0):
-            self._best, self._strikes = losses, 0
-            self.best_step, self.best_weights = step, copy.deepcopy(network.state_dict())
-            return
-        # Early on, a network is worse than the Gaussian it started as for want of training, not for excess.
-        clearly_worse = excess.mean() > margin and step > 200 and not recent_best
-        # A few outlying rows can hide the excess in its standard error for ever.
-        long_past_best = step > max(1000, 6 * self.best_step)
-        self._strikes = self._strikes + 1 if clearly_worse or long_past_best else 0
+        losses, record = self._losses(network), self.record
+        # One outlying row can have a huge loss under a sound network.
+        if not losses.isfinite().all() or losses.median() > _BLOWN_UP * self._typical > 0:
+            raise diverged(step)
+        excess = losses - self.lowest
+        margin, recent_best = 2 * excess.std(correction=0) / len(excess) ** 0.5, step < 2 * record.best_step
+        slack = self._course.pace.slack * (record.history[0][1] - record.history[-1][1])
+        good = excess.mean() < slack + (margin if annealed and recent_best else 0)
+        copying = good and self._agreed(torch.tensor(self._course.excess_copies(network, step))) > _MOST_EXCESS_COPIES
+        if good and not copying:
+            self.kept.load_state_dict(network.state_dict())
+            record.kept_step, record.strikes = step, 0
+            if excess.mean() < 0:
+                self.lowest.copy_(losses)
+                record.best_step = step
+        else:
+            # Early on, a network is worse than the Gaussian it started as for want of training, not for excess.
+            clearly_worse = excess.mean() > slack + margin and step > 200 and not recent_best
+            # A few outlying rows can hide the excess in its standard error for ever.
+            long_past_best = step > max(_LEAST_STEPS, 6 * record.kept_step)
+            record.strikes = record.strikes + 1 if clearly_worse or long_past_best or (copying and step > 200) else 0
+        record.history.append((step, float(self.lowest.mean())))
 
     @torch.no_grad()
     def _losses(self, network: nn.Module) -> Tensor:
-        """The mean loss of each held-out row."""
-        return self._objective.losses(network, self._examples).reshape(-1, self._count).mean(0)
+        return self._agreed(self._course.held_out_losses(network))
+
+    def _agreed(self, values: Tensor) -> Tensor:
+        """Ranks that rounded differently must still decide alike."""
+        return values if self._ranks is None else self._ranks.sum(values.to(self._ranks.device)) / self._ranks.size
+
+
+def diverged(step: int) -> DivergenceError:
+    return DivergenceError(
+        f"training diverged by step {step:,}, and those weights were not saved; look for extreme values in the data, "
+        "or lower the learning rate"
+    )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,30 +11,6 @@ from driftline.errors import InputError
 from driftline.nets.parameterisation import estimate_noise
 from driftline.noise import Family
 from driftline.tensors import flat, is_finite, per_sample
-
-
-class Examples(NamedTuple):
-    x: Tensor
-    t: Tensor
-    y: Tensor
-    weights: Tensor
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Standardised data, each value a cell with a middle and a length (see ``ColumnTransform``)."""
-
-    middles: Tensor
-    lengths: Tensor | None
-    generator: torch.Generator
-
-    def clean(self, index: Tensor | slice) -> Tensor:
-        """These rows, each value drawn uniformly from its cell."""
-        middles = self.middles[index]
-        if self.lengths is None:
-            return middles
-        offsets = torch.empty_like(middles).uniform_(-0.5, 0.5, generator=self.generator)
-        return middles.addcmul(self.lengths[index], offsets)
 
 
 @dataclass(frozen=True)
@@ -53,28 +28,26 @@ class Objective:
     weighting: Callable[[Tensor], Tensor] | None
     smoothing: float
     event_shape: tuple[int, ...]
-    rng: np.random.Generator
 
-    def examples(self, clean: Tensor) -> Examples:
-        """Two examples for each row, with opposite noise if the family is symmetric.
+    def examples(self, clean: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """``x``, ``t``, ``y`` and the weight of two examples for each row, with opposite noise if it is symmetric.
 
         At low levels most of a gradient is noise that the opposite example cancels.
         """
         shape = (len(clean), *self.event_shape)
-        first = self.noise.sample(self.rng, shape)
-        u = torch.from_numpy(
-            np.concatenate([first, -first if self.noise.symmetric else self.noise.sample(self.rng, shape)])
-        )
-        quantiles = torch.from_numpy(self.rng.uniform(1e-9, 1 - 1e-9, len(clean))).to(clean.device)
+        first = self.noise.sample(rng, shape)
+        u = torch.from_numpy(np.concatenate([first, -first if self.noise.symmetric else self.noise.sample(rng, shape)]))
+        quantiles = torch.from_numpy(rng.uniform(1e-9, 1 - 1e-9, len(clean))).to(clean.device)
         t = _checked(self.times(quantiles), quantiles, "times")
         t = (t.square() + self.smoothing**2).sqrt().to(clean).repeat(2)
         y = self.noise.at(u.to(clean), t)
         weights = self._even_weights(t, y) if self.weighting is None else _checked(self.weighting(t), t, "weighting")
-        return Examples(clean.repeat(2, 1).reshape(y.shape) + y, t, y, weights)
+        return clean.repeat(2, 1).reshape(y.shape) + y, t, y, weights
 
-    def losses(self, network: nn.Module, examples: Examples) -> Tensor:
-        x, t, y, weights = examples
-        return self._error(estimate_noise(network, self.noise, x, t), y, t) * weights
+    def losses(
+        self, network: nn.Module, x: Tensor, t: Tensor, y: Tensor, weights: Tensor, label: Tensor | None
+    ) -> Tensor:
+        return self._error(estimate_noise(network, self.noise, x, t, label), y, t) * weights
 
     def _error(self, estimate: Tensor, y: Tensor, t: Tensor) -> Tensor:
         # The denoiser is x less the estimate, so its error is the estimate's.

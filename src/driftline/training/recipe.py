@@ -1,61 +1,134 @@
-"""The choices of a fit, derived from the data."""
+"""The choices of a run, derived from the data and the budget."""
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from driftline.errors import InputError
 from driftline.moments import Moments
-from driftline.nets.mlp import Architecture
 from driftline.noise import Family
 from driftline.noise.standard import is_gaussian
+from driftline.pixels import image_shape
 from driftline.scales import Scales, spacing
+from driftline.tensors import fixed_subset, flat
+from driftline.training.budget import Budget
+from driftline.training.course import Pace
+
+_LEAST_IMAGE_SIDE = 12
+_MOST_CHANNELS = 16
+_IMAGE_AXES = 128
+_ROWS_FOR_EACH_AXIS = 16
+
+
+def network_kind(network: str | nn.Module | None, rows: Tensor, pixels: bool = False) -> str:
+    """``"mlp"``, ``"unet"`` or ``"own"``."""
+    if isinstance(network, nn.Module):
+        if not any(weight.requires_grad for weight in network.parameters()):
+            raise InputError("network has no parameters that require gradients, so there is nothing to train")
+        return "own"
+    if network not in (None, "mlp", "unet"):
+        raise InputError(f'network is {network!r}; choose "mlp" or "unet", or give a torch module')
+    if network == "unet" and rows.ndim not in (3, 4):
+        raise InputError(f'network is "unet", but rows of shape {tuple(rows.shape[1:])} are not images; use "mlp"')
+    return network or ("unet" if are_images(rows, pixels) else "mlp")
+
+
+def are_images(rows: Tensor, pixels: bool = False) -> bool:
+    if rows.ndim not in (3, 4):
+        return False
+    channels, *sides = image_shape(rows.shape[1:])
+    if channels > _MOST_CHANNELS or min(sides) < _LEAST_IMAGE_SIDE:
+        return False
+    # A grid of unlike measurements has places that are far steadier than the whole.
+    some = flat(rows[fixed_subset(len(rows), 256).to(rows.device)]).double()
+    return pixels or rows.ndim == 4 or bool(some.std(0, correction=0).quantile(0.7) >= 0.2 * some.std())
 
 
 @dataclass(frozen=True)
 class Recipe:
     """Every setting of a fit. ``smoothing`` is the lowest noise level that the network learns."""
 
+    moments: Moments
     scales: Scales
     smoothing: float
-    architecture: Architecture
-    batch_size: int
-    learning_rate: float
+    network: dict[str, Any]
+    pace: Pace
 
     @classmethod
-    def of(cls, points: Tensor, moments: Moments, noise: Family, event_shape: tuple[int, ...]) -> Self:
-        """The recipe for standardised ``(count, n)`` points."""
-        dimension, gap = points.shape[1], spacing(points) or 1.0
-        if dimension == 1:
+    def of(cls, points: Tensor, count: int, kind: str, noise: Family, budget: Budget) -> Self:
+        """The recipe for ``count`` rows, of which ``points`` are some or all, standardised."""
+        shape, rows = tuple(points.shape[1:]), flat(points)
+        moments = fitting_moments(rows, kind)
+        gap = 1.0 if kind == "unet" else spacing(rows) or 1.0
+        if rows.shape[1] == 1:
             # On a line, rows lie far closer together than any detail that they could reveal.
-            gap *= max(1.0, len(points) ** 0.5 / 2)
+            gap *= max(1.0, len(rows) ** 0.5 / 2)
         # Nothing finer than the gaps between rows can be learnt, but in many dimensions those gaps are wide
         # while single columns still have sharp features.
-        fine = min(max(gap / 2, 1e-4), 0.05)
-        scales = Scales.of(fine=fine, coarse=moments.widest, radius=float(points.norm(dim=1).max()))
-        top_frequency = min(0.5 / gap, 300.0)
-        waves = min(64, round(14 * math.log(top_frequency))) if top_frequency > 2 else 0
-        width = 128 if dimension <= 16 else 256 if dimension <= 128 else 512
-        reach = None if is_gaussian(noise) else float((points - moments.mean).abs().max())
-        architecture = Architecture(width, 3, waves, max(top_frequency, 1.0), reach)
+        fine = min(max(gap / 2, 1e-4), 0.05 if rows.shape[1] < 16 or kind == "unet" else 0.1)
+        scales = Scales.of(fine=fine, coarse=moments.widest, radius=float(rows.norm(dim=1).max()))
+        network: dict[str, Any] = {"kind": kind}
+        if kind == "mlp":
+            reach = None if is_gaussian(noise) else float((rows - moments.mean).abs().max())
+            network = mlp_settings(rows.shape[1], count, min(0.5 / gap, 300.0), budget) | {"reach": reach}
+        elif kind == "unet":
+            network = unet_settings(shape, budget, points.is_cpu)
+        smoothing = noise.time_of(min(fine / 4, 2e-3), shape)
         return cls(
-            scales.under(noise, event_shape),
-            noise.time_of(min(fine / 4, 2e-3), event_shape),
-            architecture,
-            1024 if dimension <= 16 else 512,
-            min(0.01, 2.56 / width),
+            moments, scales.under(noise, shape), smoothing, network, pace_of(network, shape, count, points.is_cpu)
         )
 
-    def times(self, quantiles: Tensor) -> Tensor:
-        """Times to train on: log-normal, with 95% between the fine scale and twice the coarse one.
 
-        A fifth are drawn around the coarse scale instead, where the flow shares out the mass among the modes.
-        """
-        large = quantiles > 0.8
-        normal = torch.special.ndtri(torch.where(large, (quantiles - 0.8) / 0.2, quantiles / 0.8).clamp(1e-9, 1 - 1e-9))
-        low, high = math.log(self.scales.fine), math.log(2 * self.scales.coarse)
-        return torch.where(
-            large, math.log(self.scales.coarse) + normal, (low + high) / 2 + normal * (high - low) / 4
-        ).exp()
+def fitting_moments(rows: Tensor, kind: str) -> Moments:
+    """Images have more pixels than a few rows can give axes for, and the Gaussian would keep to their span."""
+    moments = Moments.of_points(rows)
+    if kind == "mlp" or rows.shape[1] <= _IMAGE_AXES:
+        return moments
+    return moments.leading(min(_IMAGE_AXES, 1 + len(rows) // _ROWS_FOR_EACH_AXIS))
+
+
+def _is_long(budget: Budget, seconds: float, steps: int) -> bool:
+    return (budget.seconds or math.inf) >= seconds and (budget.steps or math.inf) >= steps
+
+
+def mlp_settings(dimension: int, count: int, top_frequency: float, budget: Budget) -> dict[str, Any]:
+    large = count >= 10_000 and _is_long(budget, 40, 10_000) and not budget.open_ended
+    waves = min(64, round(14 * math.log(top_frequency))) if top_frequency > 2 else 0
+    width = 128 if dimension <= 16 else 192 if dimension <= 64 else 256 if dimension <= 128 else 512
+    return {
+        "kind": "mlp",
+        "width": width + 64 * large,
+        "depth": 5 if 2 < dimension <= 16 and count >= 2000 else 4 if large or (count >= 2000 and dimension > 2) else 3,
+        "waves": waves * (1 + large),
+        "top_frequency": max(top_frequency, 1.0),
+    }
+
+
+def student_mlp_settings(dimension: int, budget: Budget) -> dict[str, Any]:
+    """A student's one call does the work of many, and meets detail at every scale of its latent."""
+    width = (128 if dimension <= 16 else 256 if dimension <= 128 else 512) + 64 * _is_long(budget, 40, 10_000)
+    return {"kind": "mlp", "width": width, "depth": 5, "waves": 48 if dimension <= 4 else 0, "top_frequency": 20.0}
+
+
+def unet_settings(shape: tuple[int, ...], budget: Budget, on_cpu: bool) -> dict[str, Any]:
+    side = math.sqrt(math.prod(image_shape(shape)[1:]))
+    patch = 1 if side < 24 else 2 if side < 96 else 4
+    width = (64 if _is_long(budget, 120, 2000) else 48 if _is_long(budget, 20, 300) else 32) * (1 if on_cpu else 2)
+    # Each position must have room for the noise of all its pixels.
+    width = max(width, 2 * image_shape(shape)[0] * patch**2)
+    halvings = max(1, math.ceil(math.log2(side / patch / 8)))
+    return {"kind": "unet", "shape": shape, "patch": patch, "widths": (width, *[2 * width] * halvings)}
+
+
+def pace_of(network: dict[str, Any], shape: tuple[int, ...], count: int, on_cpu: bool) -> Pace:
+    dimension = math.prod(shape)
+    # In many dimensions the held-out loss turns up long before samples stop improving, or begin to copy.
+    slack = 0.15 if dimension >= 16 else 0.0
+    if network["kind"] == "mlp" or len(shape) < 2:
+        batch_size = (256 if count < 1000 else 1024 if dimension <= 16 else 512) * (1 if on_cpu else 4)
+        rate = min(0.015, 2.0 / network["width"]) if "width" in network else 0.003
+        return Pace(batch_size, rate, 8 if dimension <= 1024 else 1, slack, 0.01)
+    batch_size = max(8, min(64, (1 << 15) // math.prod(image_shape(shape)[1:]) // 2 * 2) if len(shape) < 4 else 8)
+    return Pace(batch_size * (1 if on_cpu else 4), 0.005 if network["kind"] == "unet" else 0.003, 1, slack, 0.03)

@@ -1,8 +1,10 @@
-"""Merging posterior sums across processes, differentiably in both modes."""
+"""Values shared between processes, differentiably in both modes."""
 
-import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -10,7 +12,6 @@ from torch import Tensor
 
 from driftline.errors import InputError
 from driftline.identity import fingerprint
-from driftline.kernels.points import Posterior
 from driftline.tensors import untracked
 
 
@@ -18,6 +19,25 @@ from driftline.tensors import untracked
 class Ranks:
     group: Any
     device: torch.device
+
+    @classmethod
+    def joined(cls, device: torch.device, group: Any = None) -> Self | None:
+        """This process's group, which under ``torchrun`` is started if there is none."""
+        if not dist.is_available() or not (dist.is_initialized() or {"RANK", "MASTER_ADDR"} <= os.environ.keys()):
+            return None
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        return cls(group, device)
+
+    @classmethod
+    def sharing(cls, work: object, device: torch.device) -> Self | None:
+        """The processes to divide some work among: all of them, if there are several and each describes the same."""
+        ranks = cls.joined(device)
+        return ranks if ranks is not None and ranks.size > 1 and ranks.agree(work) else None
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size(self.group)
 
     @property
     def rank(self) -> int:
@@ -31,13 +51,27 @@ class Ranks:
 
     def gather(self, *numbers: float) -> Tensor:
         """``(ranks, numbers)``, in float64."""
-        table = torch.zeros(dist.get_world_size(self.group), len(numbers), dtype=torch.float64, device=self.device)
+        table = torch.zeros(self.size, len(numbers), dtype=torch.float64, device=self.device)
         table[self.rank] = table.new_tensor(numbers)
         return self.sum(table)
 
-    def require_same(self, description: object, what: str) -> None:
+    def collect(self, part: Tensor) -> list[Tensor]:
+        """Every rank's tensor of one shape."""
+        parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(self.size)]
+        with _answered():
+            dist.all_gather(parts, part.contiguous(), self.group)
+        return parts
+
+    def seed(self, own: int) -> int:
+        """One of the ranks' seeds, for all."""
+        return int(self.least(torch.tensor(own, device=self.device)))
+
+    def agree(self, description: object) -> bool:
         marks = self.gather(int(fingerprint(description)[:12], 16))
-        if untracked(marks != marks[0]).any():
+        return bool(untracked(marks == marks[0]).all())
+
+    def require_same(self, description: object, what: str) -> None:
+        if not self.agree(description):
             raise InputError(f"the ranks differ in their {what}; make the same calls on every rank")
 
     def shared(self, *inputs: Tensor) -> list[Tensor]:
@@ -51,14 +85,13 @@ class Ranks:
         self.require_same(marks, "points or times")
         return [_Crossing.apply(tensor, self, None) for tensor in inputs]
 
-    def merge(self, part: Posterior, share: float, sharp: Tensor) -> Posterior:
-        """The sums over all ranks, from those over a shard with this share of the weight."""
-        offset = self.least(part.offset)
-        log_mass = part.log_mass + math.log(share) - (part.offset - offset) * sharp
-        peak = -self.least(-log_mass)
-        mass = (log_mass - peak).exp()[:, None]
-        sums = self.sum(torch.cat([mass, mass * part.mean], 1))
-        return Posterior(sums[:, 1:] / sums[:, :1], offset, peak + sums[:, 0].log())
+
+@contextmanager
+def _answered() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ConnectionError("another rank has died or stopped answering; see its own error") from error
 
 
 class _Crossing(torch.autograd.Function):
@@ -71,10 +104,8 @@ class _Crossing(torch.autograd.Function):
     def forward(value: Tensor, ranks: Ranks, operation: Any) -> Tensor:
         result = value.clone(memory_format=torch.contiguous_format)
         if operation is not None:
-            try:
+            with _answered():
                 dist.all_reduce(result, operation, ranks.group)
-            except RuntimeError as error:
-                raise ConnectionError("another rank has died or stopped answering; see its own error") from error
         return result
 
     @staticmethod
@@ -92,3 +123,8 @@ class _Crossing(torch.autograd.Function):
     @staticmethod
     def vmap(_: Any, axes: tuple[Any, ...], value: Tensor, ranks: Ranks, operation: Any) -> tuple[Tensor, int]:
         return _Crossing.apply(value.movedim(axes[0], 0), ranks, operation), 0
+
+
+def is_first_rank() -> bool:
+    """Whether this process is the one that writes files and messages."""
+    return (dist.get_rank() if dist.is_available() and dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0

@@ -1,0 +1,42 @@
+"""Opening the data that a command is to model, and saying how it was read."""
+
+from pathlib import Path
+from typing import Any
+
+from driftline.cli.output import say
+from driftline.data.folders import ImageFolder
+from driftline.data.reading import read_data
+from driftline.data.schema import is_frame
+from driftline.errors import InputError
+
+
+def open_data(path: Path, columns: list[str] | None, label: str | None, size: int | None) -> tuple[Any, Any]:
+    """The data, and its ``labels`` argument."""
+    if path.is_dir():
+        if columns is not None or label is not None:
+            raise InputError("a folder of images has no columns, and its subfolders are its labels; leave those out")
+        return _open_folder(path, size), None
+    if size is not None:
+        raise InputError("--size applies to a folder of images; leave it out")
+    if label is not None and path.suffix.lower() == ".npy" and label.lower().endswith(".npy"):
+        return read_data(path, columns), read_data(Path(label))
+    rows = read_data(path, columns if label is None or columns is None or label in columns else [*columns, label])
+    if label is not None and not is_frame(rows):
+        raise InputError("an array has no columns; give --label a .npy file with a class for each row")
+    return rows, label
+
+
+def _open_folder(path: Path, size: int | None) -> ImageFolder:
+    folder = ImageFolder(path, size)
+    channels, height, width = folder.shape
+    resized = len(folder) - folder.sizes[height, width]
+    say(
+        f"Read {len(folder):,} images as {width} × {height}, {'grey' if channels == 1 else 'colour'}"
+        + (f"; {resized:,} were scaled and cropped to that (see --size)." if resized else ".")
+    )
+    if folder.labels is not None:
+        names = sorted(set(folder.labels))
+        say(f"Labels, from subfolders: {', '.join(names[:20])}{', ...' * (len(names) > 20)}.")
+    if folder.skipped:
+        say(f"Left out {len(folder.skipped):,} file(s) that are not images, such as {folder.skipped[0]}.")
+    return folder

@@ -1,0 +1,171 @@
+"""Training data of every kind, behind one way to read some of its rows."""
+
+import math
+import os
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from driftline.data.folders import ImageFolder
+from driftline.data.images import PIXEL_STEP
+from driftline.data.labels import LabelColumn, Labels, without_label_column
+from driftline.data.schema import Schema, is_frame, rows_and_schema
+from driftline.errors import InputError
+from driftline.identity import fingerprint
+from driftline.tensors import as_rows, as_tensor, fixed_subset
+
+MOST_DIMENSIONS = 1 << 20
+_MOST_NUMBERS_SURVEYED = 1 << 22
+_LEAST_ROWS_SURVEYED = 256
+_MOST_ITEMS_SURVEYED = 50_000
+
+Reader = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """``read`` gives the rows at some indices, and the indices of their labels.
+
+    Attributes:
+        surveyed: The rising indices of ``sample``: all rows, or as many as settings are derived from.
+        sample_labels: The indices of that sample's labels.
+    """
+
+    count: int
+    read: Reader
+    surveyed: Tensor
+    sample: Tensor
+    sample_labels: Tensor | None
+    labels: Labels | None
+    schema: Schema | None = None
+    pixel_step: float | None = None
+
+    def identity(self) -> str:
+        digest = zlib.crc32(self.sample.contiguous().view(torch.uint8).cpu().numpy().data)
+        labels = [] if self.sample_labels is None else [self.sample_labels]
+        return fingerprint((self.count, self.schema, self.labels, digest), labels)
+
+
+def open_source(data: Any, labels: object = None, device: torch.device | str | None = None) -> Source:
+    """A frame, a tensor, an array (memory-mapped or not), a ``Dataset``, or a folder of images.
+
+    Rows are moved to ``device`` as they are read.
+    """
+    source = _open(data, labels)
+    if device is None:
+        return source
+
+    def moved(rows: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return rows.to(device), None if labels is None else labels.to(device)
+
+    sample, named = moved(source.sample, source.sample_labels)
+    return replace(source, read=lambda index: moved(*source.read(index)), sample=sample, sample_labels=named)
+
+
+def _open(data: Any, labels: object) -> Source:
+    if isinstance(data, str | os.PathLike):
+        data = ImageFolder(Path(data))
+    if isinstance(data, ImageFolder):
+        column = LabelColumn(data.labels if labels is None else labels)
+        return _source(len(data), data.read, data.shape, column, pixel_step=PIXEL_STEP)
+    if isinstance(data, Dataset):
+        return _of_dataset(data, labels)
+    if not is_frame(data) and not (isinstance(data, np.ndarray | Tensor) and data.ndim and math.prod(data.shape)):
+        data = as_rows(data, "data")
+    data, column = without_label_column(data, labels)
+    values, schema = rows_and_schema(data) if is_frame(data) else (data, None)
+
+    def read(index: Tensor) -> Tensor:
+        # Only these rows are converted, so an array on disk stays there.
+        rows = values.detach()[index.to(values.device)] if isinstance(values, Tensor) else values[index.numpy()]
+        return _checked(rows, index)
+
+    return _source(len(values), read, tuple(values.shape[1:]), column, schema=schema)
+
+
+def _source(
+    count: int, read_rows: Callable[[Tensor], Tensor], shape: tuple[int, ...], column: LabelColumn, **rest: Any
+) -> Source:
+    classes, codes = column.classes(count)
+
+    def read(index: Tensor) -> tuple[Tensor, Tensor | None]:
+        rows = read_rows(index)
+        return rows, None if codes is None else codes[index].to(rows.device)
+
+    surveyed = _surveyed(count, shape)
+    return Source(count, read, surveyed, *read(surveyed), classes, **rest)
+
+
+def _surveyed(count: int, shape: tuple[int, ...], most: int | None = None) -> Tensor:
+    if (size := math.prod(shape)) > MOST_DIMENSIONS:
+        raise InputError(
+            f"each row of data has {size:,} numbers, and the limit is {MOST_DIMENSIONS:,}; make it smaller"
+        )
+    wanted = min(most or count, max(_LEAST_ROWS_SURVEYED, _MOST_NUMBERS_SURVEYED // max(size, 1)))
+    return torch.arange(count) if wanted >= count else fixed_subset(count, wanted).sort().values
+
+
+def _checked(rows: object, index: Tensor) -> Tensor:
+    try:
+        return as_tensor(rows, "data")
+    except InputError:
+        values = np.asarray(rows.double().cpu() if isinstance(rows, Tensor) and not rows.is_complex() else rows)
+        if values.dtype.kind != "f":
+            raise
+    # Again, to name the row by its place in the whole data.
+    first = np.argwhere(~np.isfinite(values))[0].tolist()
+    fault = "NaN" if np.isnan(values[tuple(first)]) else "infinity"
+    raise InputError(f"data holds {fault} at index {[int(index[first[0]]), *first[1:]]}; remove or replace it")
+
+
+def _of_dataset(dataset: Any, labels: object) -> Source:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or len(dataset) == 0:
+        raise InputError("data is a Dataset with no length or no items; give one that can be indexed")
+    count, first = len(dataset), _item(dataset, 0)
+
+    def items(index: Tensor) -> tuple[Tensor, list[Any]]:
+        rows, named = zip(*(_item(dataset, place) for place in index.tolist()), strict=True)
+        for place, row in zip(index.tolist(), rows, strict=True):
+            if row.shape != first[0].shape:
+                raise InputError(
+                    f"data's item {place} has shape {tuple(row.shape)}, and its first has {tuple(first[0].shape)}; "
+                    "give items of one shape"
+                )
+        return _checked(torch.stack(rows), index), list(named)
+
+    surveyed = _surveyed(count, first[0].shape, _MOST_ITEMS_SURVEYED)
+    sample, named = items(surveyed)
+    own = labels is None and first[1] is not None
+    classes, codes = LabelColumn(named).classes(len(named)) if own else LabelColumn(labels).classes(count)
+
+    def read(index: Tensor) -> tuple[Tensor, Tensor | None]:
+        rows, named = items(index)
+        if classes is None or codes is None:
+            return rows, None
+        # A label too rare for the survey to meet still trains the unconditional model.
+        return rows, (classes.indices(named, unknown=len(classes)) if own else codes[index]).to(rows.device)
+
+    sample_labels = None if codes is None else (codes if own else codes[surveyed]).to(sample.device)
+    return Source(count, read, surveyed, sample, sample_labels, classes)
+
+
+def _item(dataset: Any, place: int) -> tuple[Tensor, object]:
+    item = dataset[place]
+    row, *others = item if isinstance(item, tuple) else (item,)
+    label = (
+        others[0].item() if len(others) == 1 and getattr(others[0], "shape", None) == () else next(iter(others), None)
+    )
+    if len(others) > 1 or not isinstance(label, Integral | str | None):
+        raise InputError("each item of data must be a row, or a row and a label that is a whole number or text")
+    try:
+        return row.detach() if isinstance(row, Tensor) else torch.tensor(np.asarray(row)), label
+    except (TypeError, ValueError) as error:
+        raise InputError(f"data's item {place} is a {type(row).__name__}; give tensors or arrays") from error

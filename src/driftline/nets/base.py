@@ -1,0 +1,100 @@
+"""What training and models ask of a network."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from driftline.moments import Moments
+from driftline.tensors import flat
+
+TIME_FEATURES = 16
+_LEAST_MATRIX_SIDE = 8
+
+
+class Network(nn.Module, ABC):
+    """Predicts the standard noise in ``x`` as the best Gaussian's answer plus a learnt correction.
+
+    Labels are indices, and the one past the last stands for no label.
+
+    Attributes:
+        mixed: Whether its hidden layers run in bfloat16.
+    """
+
+    mean: Tensor
+    axes: Tensor
+    variances: Tensor
+    remainder: Tensor
+    label_offsets: Tensor
+    mixed = False
+
+    def __init__(self, moments: Moments, labels: int, width: int) -> None:
+        super().__init__()
+        self.labels, self.width = labels, width
+        for name, tensor in vars(moments).items():
+            self.register_buffer(name, tensor.float(), persistent=False)
+        if labels:
+            self.register_buffer("label_offsets", torch.zeros(labels + 1, len(moments.mean)))
+            self.embeddings = nn.Parameter(torch.zeros(labels + 1, width))
+
+    @abstractmethod
+    def correction(self, x: Tensor, level: Tensor, shift: Tensor | None) -> Tensor:
+        """The learnt part alone, at unit size and shaped like ``x``. ``shift`` is ``(batch, width)``."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """What is saved of its architecture."""
+
+    def forward(self, x: Tensor, level: Tensor, label: Tensor | None = None) -> Tensor:
+        """The noise in points ``(batch, *event)`` at levels ``(batch,)``, computed in the points' dtype."""
+        gain = ((1 + level.square()).rsqrt() * self.fading(level))[:, None]
+        correction = flat(self._labelled_correction(x, level, label))
+        return (self.gaussian_noise(flat(x) - self.centre(label), level) + gain * correction).reshape(x.shape)
+
+    def _labelled_correction(self, x: Tensor, level: Tensor, label: Tensor | None) -> Tensor:
+        return self.correction(x, level, self.embed(label, len(x)))
+
+    def centre(self, label: Tensor | None) -> Tensor:
+        return self.mean if label is None else self.mean + self.label_offsets[label]
+
+    def embed(self, label: Tensor | None, count: int) -> Tensor | None:
+        if not self.labels:
+            return None
+        # Unlike indexing, its gradient is summed in a fixed order.
+        return (
+            self.embeddings[-1].expand(count, -1) if label is None else nn.functional.embedding(label, self.embeddings)
+        )
+
+    def gaussian_noise(self, centred: Tensor, level: Tensor) -> Tensor:
+        """The best linear estimate of the standard noise in flat, centred points."""
+        axes, level = self.axes.to(centred.dtype), level[:, None]
+        other = level / (self.remainder + level.square())
+        return centred * other + (centred @ axes * (level / (self.variances + level.square()) - other)) @ axes.T
+
+    def fading(self, level: Tensor) -> Tensor:
+        """Far above the data's spread the Gaussian's answer is right, and training seldom goes there."""
+        return (1 + level.square() / (4 * self.variances.max() + 1)).rsqrt()
+
+    def hidden_matrices(self) -> list[Tensor]:
+        """The weights that map features to features: not embeddings, and not the last layer's."""
+        matrices = [
+            weight
+            for module in self.modules()
+            for name, weight in module.named_parameters(recurse=False)
+            if weight.ndim > 1
+            and weight.requires_grad
+            and name != "embeddings"
+            and not isinstance(module, nn.Embedding)
+        ]
+        return [weight for weight in matrices[:-1] if min(flat(weight).shape) >= _LEAST_MATRIX_SIDE]
+
+
+def time_features(level: Tensor) -> Tensor:
+    """``(batch, TIME_FEATURES)`` waves in the logarithm of ``(batch,)`` levels."""
+    phase = level.log()[:, None] * (torch.arange(1, TIME_FEATURES // 2 + 1, device=level.device) / 4)
+    return torch.cat([phase.sin(), phase.cos()], 1)
+
+
+def random_weight(outputs: int, inputs: int, generator: torch.Generator, gain: float = 1.0) -> nn.Parameter:
+    return nn.Parameter(gain * torch.randn(outputs, inputs, generator=generator, dtype=torch.float32) / inputs**0.5)

@@ -1,0 +1,108 @@
+"""The network for images."""
+
+import math
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, linear, pad, pixel_shuffle, pixel_unshuffle, silu
+
+from driftline.moments import Moments
+from driftline.nets.base import TIME_FEATURES, Network, random_weight, time_features
+from driftline.pixels import channels_first, image_shape, laid_out
+from driftline.tensors import flat
+
+_CONDITION_WIDTH = 128
+
+
+@dataclass(frozen=True)
+class UNetArchitecture:
+    """Squares of ``patch`` pixels become one position. Each later entry of ``widths`` halves the sides again."""
+
+    shape: tuple[int, ...]
+    patch: int
+    widths: tuple[int, ...]
+    labels: int = 0
+
+
+class _Layer(nn.Module):
+    """A convolution of images, or a linear map of rows, in the dtype of its input."""
+
+    def __init__(self, inputs: int, outputs: int, side: int, generator: torch.Generator, gain: float = 1.0) -> None:
+        super().__init__()
+        self.side = side
+        self.weight = random_weight(outputs, inputs * side**2, generator, gain)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
+        if x.ndim == 2:
+            return linear(x, weight, bias)
+        # Kept as a matrix, the kernel has its channels last, which is the fast layout.
+        kernel = weight.view(len(weight), self.side, self.side, -1).movedim(3, 1)
+        return conv2d(x, kernel, bias, padding=self.side // 2)
+
+
+class _Block(nn.Module):
+    """Two convolutions beside a skip. Between them, the condition and the whole image's mean set each gain."""
+
+    def __init__(self, width: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.first = _Layer(width, width, 3, generator)
+        self.second = _Layer(width, width, 3, generator, 0.3)
+        self.modulation = _Layer(_CONDITION_WIDTH + width, 2 * width, 1, generator, 0.3)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        gain, shift = self.modulation(torch.cat([condition, x.mean((2, 3)).tanh()], 1))[..., None, None].chunk(2, 1)
+        return x + self.second(silu(torch.addcmul(shift, self.first(x), 1 + gain.tanh())))
+
+
+class UNet(Network):
+    """A residual U-Net with no normalisation and no attention, both of which cost a CPU more than they give."""
+
+    def __init__(self, architecture: UNetArchitecture, moments: Moments, seed: int = 0) -> None:
+        super().__init__(moments, architecture.labels, _CONDITION_WIDTH)
+        self.architecture = architecture
+        generator, widths = torch.Generator().manual_seed(seed), architecture.widths
+        values = image_shape(architecture.shape)[0] * architecture.patch**2
+        self.clock = _Layer(TIME_FEATURES, _CONDITION_WIDTH, 1, generator)
+        self.condition = _Layer(_CONDITION_WIDTH, _CONDITION_WIDTH, 1, generator, 2.0)
+        self.entry = _Layer(2 * values + 1, widths[0], 3, generator)
+        self.falling, self.rising = (nn.ModuleList(_Block(width, generator) for width in widths) for _ in range(2))
+        self.down = nn.ModuleList(_Layer(4 * fine, coarse, 1, generator) for fine, coarse in pairwise(widths))
+        self.up = nn.ModuleList(_Layer(coarse, 4 * fine, 1, generator, 0.5) for fine, coarse in pairwise(widths))
+        self.exit = _Layer(widths[0], values, 3, generator, 0.0)
+        self.float()
+
+    def settings(self) -> dict[str, Any]:
+        return {"kind": "unet"} | asdict(self.architecture)
+
+    def correction(self, x: Tensor, level: Tensor, shift: Tensor | None) -> Tensor:
+        centred = flat(x) - self.mean
+        # The Gaussian's estimate of the data brings the whole image to every position.
+        views = (
+            centred * (1 + level.square()).rsqrt()[:, None],
+            centred - level[:, None] * self.gaussian_noise(centred, level),
+        )
+        images = torch.cat([channels_first(view.reshape(x.shape)) for view in views], 1)
+        (height, width), patch = images.shape[2:], self.architecture.patch
+        multiple = patch * 2 ** len(self.down)
+        images = pixel_unshuffle(pad(images, (0, -width % multiple, 0, -height % multiple)), patch)
+        # A plane of ones tells the edge from the padding.
+        images = pad(images, (0, 0, 0, 0, 0, 1), value=1.0).movedim(1, 3).contiguous().movedim(3, 1)
+
+        dtype, clock = torch.bfloat16 if self.mixed else x.dtype, self.clock(time_features(level))
+        condition = silu(self.condition(silu(clock if shift is None else clock + shift))).to(dtype)
+        # Faint noise would be lost in rounding the pixels themselves.
+        hidden, skips = self.entry(images).to(dtype), []
+        for block, down in zip(self.falling, [*self.down, None], strict=True):
+            hidden = block(hidden, condition)
+            if down is not None:
+                skips.append(hidden)
+                hidden = down(pixel_unshuffle(hidden, 2))
+        for block, up in zip(reversed(self.rising), [None, *reversed(self.up)], strict=True):
+            hidden = block(hidden if up is None else skips.pop() + pixel_shuffle(up(hidden), 2), condition)
+        output = pixel_shuffle(self.exit(hidden) * (2 / math.sqrt(9 * hidden.shape[1])) ** 0.5, patch)
+        return laid_out(output[..., :height, :width].to(x.dtype), self.architecture.shape)

@@ -1,0 +1,50 @@
+"""A checkpoint: a saved model that also holds what its run needs to go on."""
+
+import os
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from torch import Tensor
+
+from driftline import storage
+from driftline.errors import InputError
+from driftline.models.base import Model
+from driftline.ranks import is_first_rank
+
+_LEAST_GAP = 5.0
+_MOST_TIME_SHARE = 0.02
+
+
+class Checkpoint:
+    """``run`` is a fingerprint of the data and of every setting."""
+
+    def __init__(self, folder: str | os.PathLike[str], run: str) -> None:
+        self._folder, self._run, self._due = Path(folder), run, monotonic() + _LEAST_GAP
+        storage.check_can_save(self._folder)
+        self._found = storage.read(self._folder) if storage.holds_model(self._folder) else None
+        if self._found is not None and self._found.settings.get("resume", {}).get("run") != run:
+            raise InputError(
+                f'"{folder}" holds a model, or the checkpoint of a run with other data or settings; '
+                "repeat that run to finish it, or remove the folder"
+            )
+
+    @property
+    def due(self) -> bool:
+        return monotonic() >= self._due
+
+    def restore(self, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
+        """Fill these tensors, and return the numbers that were saved with them, if there is a checkpoint."""
+        if (found := self._found) is None:
+            return None
+        saved, self._found = found.group("resume"), None
+        for name, tensor in tensors.items():
+            tensor.copy_(saved[name])
+        return dict(found.settings["resume"])
+
+    def save(self, model: Model, numbers: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        began, state = monotonic(), model.state()
+        if is_first_rank():
+            settings = state.settings | {"resume": numbers | {"run": self._run}}
+            storage.write(self._folder, storage.State(settings, state.tensors | storage.grouped(resume=tensors)))
+        self._due = monotonic() + max(_LEAST_GAP, (monotonic() - began) / _MOST_TIME_SHARE)

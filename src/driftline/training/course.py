@@ -1,0 +1,56 @@
+"""What the training loop asks of the thing to be learnt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from torch import Tensor, nn
+
+Batch: TypeAlias = tuple[Tensor | None, ...]
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The settings of the loop.
+
+    Attributes:
+        steps_at_once: How many batches are made together. Checks, checkpoints and interrupts come between them.
+        slack: Weights still count as good if they give back this share of the best held-out gain.
+        least_gain: With no budget, a run ends once doubling its steps adds less than this share to that gain.
+    """
+
+    batch_size: int
+    learning_rate: float
+    steps_at_once: int
+    slack: float
+    least_gain: float
+
+
+class Course(ABC):
+    pace: Pace
+
+    @abstractmethod
+    def batches(self, rng: np.random.Generator, count: int) -> Sequence[Batch]:
+        """Batches whose only randomness is ``rng``."""
+
+    @abstractmethod
+    def losses(self, network: nn.Module, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def held_out_losses(self, network: nn.Module) -> Tensor:
+        """One for each held-out row, with the same noise at every call, so that networks meet on equal terms."""
+
+    def excess_copies(self, network: nn.Module, steps: int) -> float:
+        """How much more often than real rows its samples copy a training row."""
+        return 0.0
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What it has learnt during the run; copy into these to restore it."""
+        return {}
+
+
+def split_batches(count: int, *columns: Tensor | None) -> list[Batch]:
+    pieces = ([None] * count if column is None else column.chunk(count) for column in columns)
+    return list(zip(*pieces, strict=True))

@@ -1,0 +1,137 @@
+"""The course of ``fit``: noisy rows of the data, and their noise."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from driftline.data.sources import Source
+from driftline.data.transform import ColumnTransform
+from driftline.flow.sampling import sample_batches
+from driftline.models.fitted import Fitted
+from driftline.nets.base import Network
+from driftline.resemblance import copy_share, own_copy_share
+from driftline.tensors import TILE, fixed_subset, flat, spans
+from driftline.training.course import Batch, Course, Pace, split_batches
+from driftline.training.holdout import held_out_rows, most_held_out
+from driftline.training.objective import Objective
+from driftline.training.times import Adaptive
+
+_UNLABELLED_SHARE = 0.1
+# Before it has met each row this often, a network has not memorised them.
+_PASSES_TO_MEMORISE = 100
+
+
+class Rows(NamedTuple):
+    """Flat, standardised data, each value a cell with a middle and a length (see ``ColumnTransform``)."""
+
+    middles: Tensor
+    lengths: Tensor | None
+    labels: Tensor | None
+
+    @classmethod
+    def of(cls, transform: ColumnTransform, rows: Tensor, labels: Tensor | None) -> Self:
+        middles, lengths = [], []
+        for piece in spans(len(rows), TILE // 4 // len(transform.scale)):
+            middle, length = transform.place(rows[piece])
+            middles.append(middle.float())
+            lengths += [] if length is None else [length.float()]
+        return cls(torch.cat(middles), torch.cat(lengths) if lengths else None, labels)
+
+    def at(self, index: Tensor) -> "Rows":
+        middles, lengths, labels = (None if part is None else part[index.to(part.device)] for part in self)
+        assert middles is not None
+        return Rows(middles, lengths, labels)
+
+    def clean(self, rng: np.random.Generator) -> Tensor:
+        """Each value drawn uniformly from its cell."""
+        if self.lengths is None:
+            return self.middles
+        offsets = torch.from_numpy(rng.random(self.middles.shape, np.float32)).to(self.middles.device) - 0.5
+        return self.middles.addcmul(self.lengths, offsets)
+
+
+class Denoising(Course):
+    def __init__(
+        self, model: Fitted, source: Source, surveyed: Rows, objective: Objective, pace: Pace, seed: int
+    ) -> None:
+        self.pace, self._model, self._source, self._surveyed, self._objective = pace, model, source, surveyed, objective
+        self._whole = len(source.surveyed) == source.count
+        held = held_out_rows(surveyed.middles, torch.Generator().manual_seed(seed))
+        self.held_out, self._trained_on = len(held), torch.ones(len(source.surveyed), dtype=torch.bool)
+        # A lone row has to serve both ends.
+        skipped = held[: source.count - 1]
+        self._trained_on[skipped] = False
+        self._rows_before_held = source.surveyed[skipped] - torch.arange(len(skipped))
+
+        rng = np.random.default_rng(seed)
+        rows = surveyed.at(held.repeat(-(-2 * most_held_out(surveyed.middles.shape[1]) // len(held))))
+        self._exam = tuple(None if part is None else part.flatten(0, 1) for part in self._examples(rows, rng, 1))
+        self._first_losses: Tensor | None = None
+        self._usual_copies: float | None = None
+        self._untrained = copy.deepcopy(model.network)
+        if isinstance(objective.times, Adaptive):
+            self._first_losses = self._exam_losses(self._untrained)
+
+    def batches(self, rng: np.random.Generator, count: int) -> Sequence[Batch]:
+        places = self._source.count - len(self._rows_before_held)
+        index = torch.from_numpy(rng.integers(places, size=count * self.pace.batch_size // 2))
+        index += torch.searchsorted(self._rows_before_held, index, right=True)
+        rows = self._surveyed.at(index) if self._whole else Rows.of(self._model.transform, *self._source.read(index))
+        if rows.labels is not None:
+            dropped = torch.from_numpy(rng.random(len(index)) < _UNLABELLED_SHARE).to(rows.labels.device)
+            rows = rows._replace(labels=rows.labels.masked_fill(dropped, len(self._source.labels or ())))
+        return split_batches(
+            count, *(None if part is None else part.flatten(0, 1) for part in self._examples(rows, rng, count))
+        )
+
+    def _examples(self, rows: Rows, rng: np.random.Generator, count: int) -> Batch:
+        """Each part is ``(count, examples, ...)``, with both examples of a row in one batch."""
+        parts = (
+            *self._objective.examples(rows.clean(rng), rng),
+            None if rows.labels is None else rows.labels.repeat(2),
+        )
+        return tuple(
+            None if part is None else part.unflatten(0, (2, count, -1)).transpose(0, 1).flatten(1, 2) for part in parts
+        )
+
+    def losses(self, network: nn.Module, batch: Batch) -> Tensor:
+        return self._objective.losses(network, *batch)  # type: ignore[arg-type]
+
+    def held_out_losses(self, network: nn.Module) -> Tensor:
+        losses = self._exam_losses(network)
+        if isinstance(times := self._objective.times, Adaptive) and self._first_losses is not None:
+            assert self._exam[1] is not None
+            times.update(self._exam[1], self._first_losses - losses)
+        return losses.reshape(-1, self.held_out).mean(0)
+
+    @torch.no_grad()
+    def _exam_losses(self, network: nn.Module) -> Tensor:
+        assert self._exam[0] is not None
+        pieces = -(-len(self._exam[0]) // self._model.rows_at_once)
+        return torch.cat([self.losses(network, batch) for batch in split_batches(pieces, *self._exam)])
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"times": times.shares} if isinstance(times := self._objective.times, Adaptive) else {}
+
+    def excess_copies(self, network: nn.Module, steps: int) -> float:
+        if steps * self.pace.batch_size / 2 < _PASSES_TO_MEMORISE * self._source.count or not self._whole:
+            return 0.0
+        training = self._source.sample[self._trained_on.to(self._source.sample.device)]
+        if self._usual_copies is None:
+            probes = fixed_subset(len(training), 4096).to(training.device)
+            # Few rows measure their own share poorly, and the Gaussian's is a second reading of it.
+            self._usual_copies = max(own_copy_share(flat(training), probes), self._copies(self._untrained, training))
+        return self._copies(network, training) - self._usual_copies
+
+    def _copies(self, network: nn.Module, training: Tensor) -> float:
+        assert isinstance(network, Network)
+        model = copy.copy(self._model)
+        model.network = network
+        count = max(32, min(4096, (1 << 15) // math.prod(model.event_shape)))
+        samples = torch.cat(list(sample_batches(model, count, seed=0, calls=16, distributed=False)))
+        return copy_share(flat(samples), flat(training))
