@@ -58,7 +58,7 @@ def test_an_exact_model_of_an_array_repeats_its_rows():
     ("command", "message"),
     [
         ("fit missing.csv -o exact", "no such file"),
-        ("fit data.csv -o exact", 'column "city", row 2: "Oslo" is not a number'),
+        ("fit data.csv --kind city=number -o exact", 'column "city", row 2: "Oslo" is not a finite number'),
         ("fit data.csv --columns cuont -o exact", 'did you mean "count"'),
         ("fit data.csv --columns count -o nowhere/model", "there is no folder"),
         ("fit data.csv --columns count -o data.csv", "is not a model"),
@@ -67,7 +67,7 @@ def test_an_exact_model_of_an_array_repeats_its_rows():
         ("fit data.csv", "Missing option"),
         ("sample missing -n 5 -o data.csv", "no such folder"),
         ("sample damaged -n 5 -o data.csv", "is damaged"),
-        ("sample exact -n 5 -o out.xlsx", "extension"),
+        ("sample exact -n 5 -o out.docx", "extension"),
         ("sample exact -n 5 -o nowhere/out.csv", "there is no folder"),
         ("sample exact -n 5 -o folder.csv", "it is a folder"),
         ("sample exact -n 5 -o data.csv --solver magic", "is unknown"),
@@ -75,6 +75,11 @@ def test_an_exact_model_of_an_array_repeats_its_rows():
         ("sample exact -n five -o out.csv", "valid integer"),
         ("demo -o nowhere/demo.png", "there is no folder"),
         ("bench --data missing.csv", "no such file"),
+        ("fit data.csv --kind city -o m", "COLUMN=KIND"),
+        ("fit data.csv --label town -o m", "names no column"),
+        ("sample exact -n 5 --device moon -o out.csv", "not available"),
+        ("sample exact -n 2000000 -o out.xlsx", "at most"),
+        ("distill exact -o exact", "it is the teacher"),
         ("frobnicate", "No such command"),
         ("fit data.csv --columns count --noise pink -o m", "is unknown"),
         ("likelihood exact data.csv -o out.csv", "no density"),
@@ -125,7 +130,7 @@ def test_every_benchmark_runs(capsys):
     assert driftline("bench --quick --figures . -o figures.json") == 0
     reports = {report["title"]: report["rows"] for report in json.loads(Path("figures.json").read_text())}
     printed = capsys.readouterr().out
-    assert len(reports) == 14 and all(title in printed for title in reports)
+    assert len(reports) == 15 and all(title in printed for title in reports)
     assert all(row["error"] < 1e-3 for row in reports["Exact denoiser"])
 
 

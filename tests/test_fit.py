@@ -176,8 +176,6 @@ def test_a_fitted_model_answers_the_model_calls(fitted):
     [
         ([[1.0], [np.nan]], {}, "data holds NaN"),
         ([[1e200], [-1e200]], {}, "overflow"),
-        (pd.DataFrame({"a": [1.0, None]}), {}, 'column "a", row 1'),
-        (pd.DataFrame({"a": ["x", "y"]}), {}, 'column "a" holds'),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), {}, 'two columns are named "a"'),
         ([[1.0]], {"seconds": 0}, "seconds is 0"),
         ([[1.0]], {"steps": -1}, "steps is -1"),

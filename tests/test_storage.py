@@ -59,7 +59,7 @@ def test_released_formats_still_open(folder):
     """Each folder was saved by the release that introduced its format, beside what it computed."""
     model, record = dl.load(folder), json.loads(folder.with_suffix(".json").read_text())
     x = torch.tensor(record["x"], dtype=torch.float64)
-    np.testing.assert_allclose(model.denoise(x, record["t"]), record["denoised"], atol=1e-6)
+    np.testing.assert_allclose(model.denoise(x, record["t"]), record["denoised"], atol=record.get("tolerance", 1e-6))
     np.testing.assert_allclose(model.to_data(x), record["as data"], atol=1e-9)
     assert list(getattr(dl.sample(model, 2), "columns", [])) == record["columns"]
 
@@ -99,16 +99,44 @@ def test_an_interrupted_save_leaves_the_earlier_model(tmp_path, monkeypatch, ren
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
 
 
-@given(pattern=st.sampled_from(["*.json", "*.safetensors"]), place=st.floats(0, 0.99), change=st.integers(0, 255))
-def test_any_damage_is_reported(pattern, place, change):
+SAVED = st.sampled_from(sorted(RELEASED.glob("*/*/")))
+
+
+@given(
+    saved=SAVED,
+    pattern=st.sampled_from(["*.json", "*.safetensors"]),
+    place=st.floats(0, 0.99),
+    change=st.integers(0, 255),
+)
+def test_any_damage_is_reported(saved, pattern, place, change):
     with tempfile.TemporaryDirectory() as scratch:
-        folder = shutil.copytree(RELEASED / "format-1" / "mixture", Path(scratch) / "model")
+        folder = shutil.copytree(saved, Path(scratch) / "model")
         (path,) = folder.glob(pattern)
-        data = bytearray(b"".join(path.read_bytes().split()) if path.suffix == ".json" else path.read_bytes())
+        data = bytearray(
+            json.dumps(json.loads(path.read_bytes()), separators=",:").encode()
+            if path.suffix == ".json"
+            else path.read_bytes()
+        )
         data[int(place * len(data))] ^= change
         path.write_bytes(data if change else data[: int(place * len(data))])
         with pytest.raises(dl.ModelFileError):
             dl.load(folder)
+
+
+@given(saved=SAVED, data=st.data(), value=st.sampled_from([None, -1, "text", [], {}]))
+def test_an_edit_with_a_fresh_checksum_opens_or_is_named(saved, data, value):
+    state = storage.read(saved)
+    part = data.draw(st.sampled_from([state.settings, state.tensors]))
+    name = data.draw(st.sampled_from(sorted(part)))
+    part[name] = value if part is state.settings else part[name].flatten()[:1]
+    with tempfile.TemporaryDirectory() as scratch:
+        storage.write(Path(scratch), state)
+        try:
+            model = dl.load(scratch)
+        except dl.ModelFileError as error:
+            assert "damaged" in str(error)
+        else:
+            assert len(dl.sample(model, 2, calls=2)) == 2
 
 
 def test_missing_later_and_inconsistent_models_are_named(tmp_path, monkeypatch):

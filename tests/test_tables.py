@@ -1,7 +1,9 @@
+import datetime
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 import torch
@@ -9,16 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import driftline as dl
+from driftline.cli.main import run
+from driftline.data import limits
 from driftline.data.reading import read_data
 from driftline.data.schema import Schema
-from driftline.data.writing import write_array, write_table
+from driftline.data.writing import write_rows
 
 CLEAN = pd.DataFrame({"a": [1.5, -3.25], "b": [2, 4]})
 
 
 def read(tmp_path, text, columns=None, name="data.csv"):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_data(tmp_path / name, columns)
+    return dl.read_table(tmp_path / name, columns)
 
 
 @pytest.mark.parametrize(
@@ -69,9 +74,10 @@ def test_no_row_is_taken_for_a_header(tmp_path, text, values):
     ("text", "columns", "message"),
     [
         ("a,b\n1,2\n\n \n3,n/k\n", None, 'column "b", row 5: "n/k" is not a number'),
-        ("a,b\n1,2\n3,\n", None, 'column "b", row 3: the cell is empty'),
-        ("a,b\n1,inf\n", None, '"inf" is not a number'),
-        ("a,b\nkg,m\n1,2\n", None, 'row 2: "kg"'),
+        ("x,1.5\ny,2.5\nx,3.5\n", None, "looks like data"),
+        ("a,b,c\n1,2,3\n4,5,6\nSource: a survey,,\n", None, "row 4: it looks like a note"),
+        ("a,b\n1,2\n1,inf\n", None, '"inf" is not a number'),
+        ("a,b\nkg,m\n1,2\n", None, 'row 2: "kg".*second header'),
         ("a,b\n1,2\n3,4,5\n", None, "row 3: it has 3 cell"),
         ("a,b\n1,2\n3\n", ["a"], "row 3: it has 1 cell"),
         ("a;b\n1,234;2\n", None, "only one way"),
@@ -109,14 +115,108 @@ def test_arrays_are_read_without_pickle(tmp_path):
 @given(
     values=arrays(np.float64, (5, 2), elements=st.floats(allow_nan=False, allow_infinity=False)),
     name=st.sampled_from(["=1+1", "@x", "'=x", "a,b", 'say "hi"', "größe", "<b>"]),
-    separator=st.sampled_from(",\t"),
+    suffix=st.sampled_from([".csv", ".tsv"]),
 )
-def test_what_is_written_reads_back_exactly(values, name, separator):
+def test_what_is_written_reads_back_exactly(values, name, suffix):
     with tempfile.TemporaryDirectory() as scratch:
-        table, array, batches = Path(scratch, "t.csv"), Path(scratch, "a.npy"), torch.from_numpy(values).split(2)
-        write_table(table, map(Schema.of_floats((name, "y")).frame, batches), separator)
-        write_array(array, batches, 5)
+        table, array, batches = Path(scratch, f"t{suffix}"), Path(scratch, "a.npy"), torch.from_numpy(values).split(2)
+        write_rows(table, map(Schema.of_floats((name, "y")).frame, batches), 5)
+        write_rows(array, batches, 5)
         assert list(read_data(table)) == [name, "y"]
         assert table.read_text(encoding="utf-8").lstrip('"')[0] not in "=@"
         np.testing.assert_array_equal(read_data(table), values)
         np.testing.assert_array_equal(np.load(array), values)
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1,234.5", "2", "NA"], [1234.5, 2, None]),
+        (["1.234,5", "2.000", "-"], [1234.5, 2000, None]),
+        (["1 234,5", "−2", "?"], [1234.5, -2, None]),
+        (["$1,234,567", "$5", ""], [1234567, 5, None]),
+        (["12.5%", "3 %", "n/a"], [12.5, 3, None]),
+        (["00501", "10001", ""], ["00501", "10001", None]),
+        (["12345678901234567891", "7", ""], ["12345678901234567891", "7", None]),
+        (["1", "2", "3+", "3+"], ["1", "2", "3+", "3+"]),
+        (["EU", "NA", "AS"], ["EU", "NA", "AS"]),
+        (["male", "NA", "None"], ["male", None, "None"]),
+    ],
+)
+def test_cells_as_people_type_them(tmp_path, cells, values):
+    column = read(tmp_path, "key\tcell\n" + "".join(f"k\t{cell}\n" for cell in cells)).cell
+    assert column.astype(object).where(column.notna(), None).tolist() == values
+
+
+MIXED = pd.DataFrame(
+    {
+        "=name": pd.array(["=1+1", "-2+3", None, "{=A1}", 'a,"b"', "-"], "str"),
+        "count": pd.array([1, None, 3, 4, 5, 6], "Int64"),
+        "size": [0.1, 2.25, np.nan, -1e-9, 1, 2],
+    }
+)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx", ".parquet"])
+def test_every_format_reads_back_and_keeps_text_as_text(tmp_path, suffix):
+    write_rows(path := tmp_path / f"table{suffix}", [MIXED[:2], MIXED[2:3], MIXED[3:]], 6)
+    pd.testing.assert_frame_equal(dl.read_table(path), MIXED)
+    if suffix == ".xlsx":
+        assert all(cell.data_type != "f" for row in openpyxl.load_workbook(path).active for cell in row)
+    elif suffix == ".csv":
+        assert pd.read_csv(path).iloc[:2, 0].tolist() == ["'=1+1", "'-2+3"]
+    path.write_bytes(b"\xff" + path.read_bytes()[:20])
+    with pytest.raises(ValueError, match="cannot read"):
+        dl.read_table(path)
+
+
+def test_a_workbook_with_a_title_dates_and_several_sheets(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (
+        ["Survey"],
+        [],
+        ["code", "day", "n"],
+        ["007", datetime.date(2024, 2, 1), 1.0],
+        [],
+        [12, None, 0.1 + 0.2],
+    ):
+        book.active.append([None, *row])
+    book.create_sheet("blank")
+    book.save(path := tmp_path / "book.xlsx")
+    table = dl.read_table(path)
+    assert table.code.tolist() == ["007", "12"] and table.n.tolist() == [1, 0.3]
+    assert table.day[0] == pd.Timestamp("2024-02-01") and table.day.isna()[1]
+    book.copy_worksheet(book.active)
+    book.save(path)
+    with pytest.raises(ValueError, match="choose one with --sheet"):
+        dl.read_table(path)
+    pd.testing.assert_frame_equal(dl.read_table(path, sheet="Sheet"), table)
+
+
+def test_a_file_past_a_limit_is_refused_from_its_first_lines(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="5,001 columns, and the limit is 5,000"):
+        read(tmp_path, ",".join(f"c{index}" for index in range(5001)) + "\n")
+    monkeypatch.setattr(limits, "MOST_ROWS", 1000)
+    with pytest.raises(ValueError, match="rows, and the limit is 1,000"):
+        read(tmp_path, "a,b\n" + "1,2\n" * 5000 + "broken\n")
+
+
+def test_fit_says_how_it_read_each_column_and_takes_overrides(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows = [f"{index},{[7, 30][index % 2]},{index / 8 if index % 5 else 'NA'},{'ab'[index % 2]}" for index in range(60)]
+    Path("data.csv").write_text("\n".join(["id,zone,size,kind", *rows]))
+    assert run(["fit", "data.csv", "--kind", "zone=category", "--label", "kind", "--steps", "30", "-o", "model"]) == 0
+    printed = " ".join(capsys.readouterr().err.split())
+    for line in (
+        "60 rows",
+        "id left out: an identifier",
+        "zone 2 categories",
+        "size numbers to 3 decimal(s), in steps of 0.125, some empty",
+    ):
+        assert line in printed
+    assert run(["sample", "model", "-n", "200", "--label", "b", "-o", "out.parquet"]) == 0
+    samples = pd.read_parquet("out.parquet")
+    assert list(samples) == ["zone", "size", "kind"] and set(samples.kind) == {"b"} and set(samples.zone) <= {"7", "30"}
+    for command in ("likelihood model data.csv --calls 8 -o out.csv", "fill model data.csv -o full.csv"):
+        assert run(command.split()) == 0
+    assert pd.read_csv("full.csv").notna().all(axis=None) and len(pd.read_csv("out.csv")) == 60

@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from driftline.analysis.curvature import straightness as straightness
     from driftline.analysis.limits import far_field as far_field
     from driftline.analysis.limits import nearest_point as nearest_point
+    from driftline.auditing.audit import Audit as Audit
+    from driftline.auditing.audit import audit as audit
     from driftline.calibration.calibrate import calibrate as calibrate
     from driftline.data.folders import ImageFolder as ImageFolder
+    from driftline.data.reading import read_table as read_table
     from driftline.errors import DivergenceError as DivergenceError
     from driftline.errors import InputError as InputError
     from driftline.errors import ModelFileError as ModelFileError
@@ -47,11 +50,12 @@ if TYPE_CHECKING:
     from driftline.training.distill import distill as distill
     from driftline.training.fit import fit as fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use, so that `driftline --help` does not wait for torch.
 _MODULES = ("noise", "plots", "schedules", "solvers")
 _HOMES = {
+    "Audit": "auditing.audit",
     "Calibrated": "flow.calibrated",
     "Comparison": "analysis.comparison",
     "DivergenceError": "errors",
@@ -67,6 +71,7 @@ _HOMES = {
     "Sharded": "models.sharded",
     "Swirl": "models.swirl",
     "Trajectory": "flow.transport",
+    "audit": "auditing.audit",
     "calibrate": "calibration.calibrate",
     "compare": "analysis.comparison",
     "continuity_residual": "analysis.continuity",
@@ -84,6 +89,7 @@ _HOMES = {
     "load_solver": "flow.calibrated",
     "log_likelihood": "flow.likelihood",
     "nearest_point": "analysis.limits",
+    "read_table": "data.reading",
     "sample": "flow.sampling",
     "sample_batches": "flow.sampling",
     "straightness": "analysis.curvature",

@@ -51,7 +51,9 @@ def load(
     if precision != "full":
         raise InputError("precision applies to pretrained models; leave it out")
     state = storage.read(folder)
-    saved = state.settings.get("noise", "gaussian")
+    if not isinstance(state.settings, dict):
+        raise storage.damaged(folder, "its settings do not describe a model")
+    saved = str(state.settings.get("noise", "gaussian"))
     if saved == CUSTOM and noise is None:
         raise InputError(f'"{folder}" was made with a noise family of your own; pass it as load(path, noise=...)')
     if noise is not None and family_name(noise) != saved:

@@ -17,8 +17,13 @@ def progress_bar(label: str, shown: bool | None = None) -> Iterator[Callable[[fl
     """
     console = Console(stderr=True)
     if shown is None:
-        shown = (sys.stderr.isatty() or console.is_jupyter) and os.environ.get("RANK", "0") == "0"
+        shown = (sys.stderr.isatty() or console.is_jupyter) and speaks()
     with Progress(console=console, disable=not shown, refresh_per_second=4, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=1.0)
         yield lambda fraction: bar.update(task, completed=fraction)
         bar.update(task, completed=1.0)
+
+
+def speaks() -> bool:
+    """Of the processes that ``torchrun`` starts, only the first reports its progress."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"

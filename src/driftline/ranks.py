@@ -123,8 +123,3 @@ class _Crossing(torch.autograd.Function):
     @staticmethod
     def vmap(_: Any, axes: tuple[Any, ...], value: Tensor, ranks: Ranks, operation: Any) -> tuple[Tensor, int]:
         return _Crossing.apply(value.movedim(axes[0], 0), ranks, operation), 0
-
-
-def is_first_rank() -> bool:
-    """Whether this process is the one that writes files and messages."""
-    return (dist.get_rank() if dist.is_available() and dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0

@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from driftline.tensors import TILE, row_groups, spans
+from driftline.tensors import TILE, fixed_subset, row_groups, spans
 
 
 def two_sample_accuracy(samples: Tensor, held_out: Tensor, neighbours: int = 15) -> float:
     """Leave-one-out accuracy of a nearest-neighbour vote between two sets of equal size; 0.5 is perfect."""
     pool = torch.cat([samples.double(), held_out.double()])
-    pool = (pool - pool.mean(0)) / pool.std(0).clamp(min=1e-300)
-    is_sample = torch.arange(len(pool)) < len(samples)
+    pool = ((pool - pool.mean(0)) / pool.std(0)).masked_fill(pool.amin(0) == pool.amax(0), 0)
+    # Shuffled, so that ties between equal rows favour neither set.
+    order = fixed_subset(len(pool), len(pool))
+    pool, is_sample = pool[order], order < len(samples)
     correct = 0
     for rows in spans(len(pool), TILE // len(pool)):
         distances = torch.cdist(pool[rows], pool)
@@ -24,9 +26,10 @@ def two_sample_accuracy(samples: Tensor, held_out: Tensor, neighbours: int = 15)
 def nearest_two(rows: Tensor, others: Tensor, skip: int = 0) -> tuple[Tensor, Tensor]:
     """The distances and indices of each row's two nearest ``others``, after ``skip``, in their deviations."""
     centre, scale = others.double().mean(0), others.double().std(0, correction=0)
+    scale = scale.masked_fill(others.amin(0) == others.amax(0), 0)
     rows, others = (((points - centre) / scale).masked_fill(scale == 0, 0) for points in (rows, others))
     lengths, count = others.square().sum(1), min(2 + skip, len(others))
-    pieces = spans(len(rows), TILE // len(others))
+    pieces = spans(len(rows), max(16, TILE // len(others)))
     index = torch.cat(
         [lengths.addmm(rows[piece], others.T, alpha=-2).topk(count, largest=False)[1] for piece in pieces]
     )
@@ -47,13 +50,14 @@ def copy_share(rows: Tensor, training: Tensor) -> float:
 
 def own_copy_share(training: Tensor, probes: Tensor) -> float:
     """That share for the training rows at ``probes``, each against the rest. It is what new real rows would score."""
-    distinct, repeats = distinct_rows(training)
+    distinct, repeats, _ = distinct_rows(training)
     copies = is_copy(nearest_two(training[probes], distinct, skip=1)[0]) | (repeats[probes] > 1)
     return float(copies.double().mean())
 
 
-def distinct_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """One of each, and how often every row occurs."""
+def distinct_rows(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One of each, how often every row occurs, and where each of the first stands."""
     group = row_groups(rows.double())
     counts = group.bincount()
-    return rows[group.argsort(stable=True)[counts.cumsum(0) - counts]], counts[group]
+    first = group.argsort(stable=True)[counts.cumsum(0) - counts]
+    return rows[first], counts[group], first

@@ -37,6 +37,15 @@ class Scales:
         # The prior's error falls as (coarse / t_max)³, provided that the noise covers rare, far points too.
         return cls(min(fine or coarse, coarse), coarse, max(40 * coarse, 4 * radius))
 
+    @property
+    def pretrained(self) -> bool:
+        return self.t_min > 0
+
+    @property
+    def landing(self) -> float:
+        """The time from which one call of the denoiser can end the flow."""
+        return self.t_min or 1e-3 * self.fine
+
     def for_classes(self) -> Self:
         """The prior lies about the mean of all classes, which one class forgets only as ``coarse / t``."""
         return replace(self, t_max=25 * self.t_max)

@@ -132,6 +132,7 @@ def _moved(model: Model, home: Model) -> Model:
         isinstance(model, GaussianMixture)
         and not len(transform.atoms)
         and transform.tails is None
+        and transform.knots is None
         and transform.scale.all()
     ):
         means, covariances = model.means.double() - transform.centre, model.covariances.double()

@@ -9,13 +9,13 @@ from statistics import mean
 from typing import Self
 
 import torch
+from sklearn import datasets
 from torch import Tensor
 
 from driftline.bench.flow_matching import SETTINGS, flow_matching
 from driftline.bench.report import Report, Row, median_seconds
 from driftline.errors import InputError
 from driftline.flow.sampling import sample_batches
-from driftline.interop.optional import for_benchmarks
 from driftline.models.base import Model
 from driftline.resemblance import copy_share, two_sample_accuracy
 from driftline.synthetic import sheets
@@ -73,7 +73,6 @@ class Split:
 
 def _others(seed: int, quick: bool) -> Iterator[Split]:
     yield Split.of("sheets, 8-D", sheets(24_000, seed), seed, quick)
-    datasets = for_benchmarks("sklearn.datasets")
     for name, load in [("digits, 64-D", datasets.load_digits), ("breast cancer, 30-D", datasets.load_breast_cancer)]:
         yield Split.of(name, torch.tensor(load().data), seed, quick)
 
@@ -92,7 +91,7 @@ def against_flow_matching(data: Tensor, seed: int, quick: bool) -> Report:
     for split in _others(seed, quick):
         rows += [split.fitted(30 * scale, seed), *([] if quick else _baseline(split, scale, seed))]
     if not quick:
-        iris = torch.tensor(for_benchmarks("sklearn.datasets").load_iris().data)
+        iris = torch.tensor(datasets.load_iris().data)
         rows += [given.fitted(None, seed), Split.of("iris, 4-D", iris, seed, quick).fitted(None, seed)]
     method = f"{_MEASURES} Flow matching tries {len(SETTINGS)} widths and rates for 10 seconds, and its best for 120."
     return Report("Fitting", method, rows)

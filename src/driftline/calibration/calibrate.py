@@ -126,7 +126,7 @@ def _calibrate(model: Model, calls: int, teacher: Teacher, effort: _Effort, mete
         return Regression(model, teacher.rows(slice(count)), calls, meter.spend)
 
     # As in every run, a singular model's last call lands on its data.
-    landing = (1e-3 * model.scales.fine,) if model.singular else ()
+    landing = (model.scales.landing,) if model.singular else ()
     trial, limit = regression(effort.searched), meter.spent + effort.searched * (effort.search_calls(calls) - calls)
     levels = search(
         lambda levels: trial.fit(levels + landing)[1],

@@ -54,7 +54,7 @@ class Regression:
         if not levels:
             return _Reached((bands.pattern, bands.analyse(self._teacher.start)), ())
         (terms, steps), t = self._reached(levels[:-1]), levels[-1]
-        step = self._as_drawn(t) if model.scales.t_min and not steps else self._regress(terms, t)
+        step = self._as_drawn(t) if model.scales.pretrained and not steps else self._regress(terms, t)
         x, dtype = self._points(terms, step), self._teacher.bends.dtype
         time, drifts = x.new_tensor(t), []
         for rows in spans(len(x), model.rows_at_once):

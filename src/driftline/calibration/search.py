@@ -27,7 +27,7 @@ def first_guesses(model: Model, calls: int) -> list[Levels]:
         ends = torch.tensor([start, end], dtype=torch.float64)
         return shape.times(ends[0], ends[1], steps, scales).tolist()
 
-    if not scales.t_min:
+    if not scales.pretrained:
         return [tuple(grid(Adapted(), scales.t_max, 0, free + 1)[1:-1])]
     stock = tabulate(scales, model.vague_at_top, scales.t_max, {"calls": calls}).times[1:-1].tolist()
     if calls < 3:

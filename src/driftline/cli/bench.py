@@ -23,6 +23,7 @@ class Suite(StrEnum):
     TIMES = "times"
     DISTILL = "distill"
     IMAGES = "images"
+    TABLES = "tables"
     LIKELIHOOD = "likelihood"
     CALIBRATION = "calibration"
     PRETRAINED = "pretrained"
@@ -73,7 +74,7 @@ def _reports(
     seed: int,
     quick: bool,
 ) -> Iterator[Report]:
-    from driftline.bench import calibration, denoiser, fitting, images, likelihood, memory, pretrained, solvers
+    from driftline.bench import calibration, denoiser, fitting, images, likelihood, memory, pretrained, solvers, tables
     from driftline.data.reading import read_data
     from driftline.data.schema import rows_and_schema
     from driftline.synthetic import spiral
@@ -96,6 +97,8 @@ def _reports(
                 yield fitting.distillation(data, seed, quick)
             case Suite.IMAGES:
                 yield images.run(seed, quick, figures)
+            case Suite.TABLES:
+                yield tables.run(seed, quick)
             case Suite.LIKELIHOOD:
                 yield likelihood.run(seed, quick)
             case Suite.CALIBRATION:

@@ -5,12 +5,18 @@ from typing import Any
 
 from driftline.cli.output import say
 from driftline.data.folders import ImageFolder
+from driftline.data.labels import without_label_column
 from driftline.data.reading import read_data
-from driftline.data.schema import is_frame
+from driftline.data.schema import Schema, is_frame
+from driftline.data.sources import text_columns
 from driftline.errors import InputError
 
+_MOST_COLUMNS_LISTED = 200
 
-def open_data(path: Path, columns: list[str] | None, label: str | None, size: int | None) -> tuple[Any, Any]:
+
+def open_data(
+    path: Path, columns: list[str] | None, label: str | None, size: int | None, kinds: dict[str, str], sheet: str | None
+) -> tuple[Any, Any]:
     """The data, and its ``labels`` argument."""
     if path.is_dir():
         if columns is not None or label is not None:
@@ -20,10 +26,34 @@ def open_data(path: Path, columns: list[str] | None, label: str | None, size: in
         raise InputError("--size applies to a folder of images; leave it out")
     if label is not None and path.suffix.lower() == ".npy" and label.lower().endswith(".npy"):
         return read_data(path, columns), read_data(Path(label))
-    rows = read_data(path, columns if label is None or columns is None or label in columns else [*columns, label])
+    wanted = columns if label is None or columns is None or label in columns else [*columns, label]
+    rows = read_data(path, wanted, text_columns(kinds), sheet)
     if label is not None and not is_frame(rows):
         raise InputError("an array has no columns; give --label a .npy file with a class for each row")
     return rows, label
+
+
+def chosen_kinds(options: list[str] | None) -> dict[str, str]:
+    kinds = {}
+    for option in options or []:
+        name, equals, kind = option.rpartition("=")
+        if not equals:
+            raise InputError(f'--kind is "{option}"; give COLUMN=KIND, such as zip=category')
+        kinds[name] = kind
+    return kinds
+
+
+def announced_schema(frame: Any, label: str | None, kinds: dict[str, str], keep_numbers: bool) -> Schema:
+    features, _ = without_label_column(frame, label)
+    schema = Schema.of(features, {name: kind for name, kind in kinds.items() if name != label}, keep_numbers)
+    say(f"Read {len(frame):,} rows. Change a column's kind with --kind COLUMN=number, category, date or omit.")
+    lines = schema.describe()
+    # Those left out come last, and are always named.
+    hidden = max(0, len(schema.columns) - _MOST_COLUMNS_LISTED)
+    lines[_MOST_COLUMNS_LISTED : len(schema.columns)] = [f"and {hidden:,} more"] if hidden else []
+    for line in lines + ([] if label is None else [f"{label}: the label"]):
+        say(f"  {line}")
+    return schema
 
 
 def _open_folder(path: Path, size: int | None) -> ImageFolder:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from driftline.cli.options import Columns, Device, Noise, Seed, column_names
+from driftline.cli.options import Columns, Device, Noise, Seed, Sheet, column_names
 from driftline.cli.output import say
 from driftline.cli.training import Checkpoint, ModelOutput, Seconds, Steps, TrainingPrecision, train_and_save
 from driftline.errors import InputError
@@ -18,6 +18,11 @@ def fit(
     label: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column of classes; for an array, a .npy file of them.")
     ] = None,
+    kind: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN=KIND", help="Read a column as number, category, date or date:FORMAT; or omit it."),
+    ] = None,
+    sheet: Sheet = None,
     seconds: Seconds = None,
     steps: Steps = None,
     seed: Seed = 0,
@@ -39,32 +44,37 @@ def fit(
         raise InputError("--exact does no training; leave out --seconds, --steps, --network and --checkpoint")
 
     import driftline as dl
-    from driftline.cli.data import open_data
+    from driftline.cli.data import announced_schema, chosen_kinds, open_data
+    from driftline.data.schema import is_frame
     from driftline.noise.standard import named_family
     from driftline.storage import check_can_save
 
     family = named_family(noise)
     check_can_save(output)
-    rows, labels = open_data(data, column_names(columns), label, size)
+    given = chosen_kinds(kind)
+    rows, labels = open_data(data, column_names(columns), label, size, given, sheet)
+    kinds = (
+        announced_schema(rows, labels if isinstance(labels, str) else None, given, exact) if is_frame(rows) else given
+    )
     if exact:
-        _exact(rows, labels, family).save(output)
+        _exact(rows, labels, kinds, family).save(output)
         say(f"Saved {output}, the exact model of {len(rows):,} rows; it contains them.")
         return
     options: dict[str, Any] = {"labels": labels, "network": network, "noise": family, "precision": precision}
-    options |= {"seconds": seconds, "steps": steps, "seed": seed}
+    options |= {"kinds": kinds, "seconds": seconds, "steps": steps, "seed": seed}
     train_and_save(
         lambda folder, place: dl.fit(rows, checkpoint=folder, device=place, **options), output, checkpoint, device
     )
 
 
-def _exact(rows: Any, labels: Any, family: Any) -> Any:
+def _exact(rows: Any, labels: Any, kinds: Any, family: Any) -> Any:
     import torch
 
     import driftline as dl
     from driftline.data.images import PIXEL_STEP
 
     if not isinstance(rows, dl.ImageFolder):
-        return dl.Empirical(rows, noise=family, labels=labels)
+        return dl.Empirical(rows, noise=family, labels=labels, kinds=kinds)
     model = dl.Empirical(rows.read(torch.arange(len(rows))), noise=family, labels=rows.labels)
     model.pixel_step = PIXEL_STEP
     return model

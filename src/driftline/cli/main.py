@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from driftline import __version__
+from driftline.cli.audit import audit
 from driftline.cli.bench import bench
 from driftline.cli.calibrate import calibrate
 from driftline.cli.demo import demo
@@ -22,7 +23,7 @@ from driftline.errors import InputError
 _INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, fit, sample, fill, distill, calibrate, likelihood, encode, decode, plot, bench):
+for command in (demo, fit, sample, audit, fill, distill, calibrate, likelihood, encode, decode, plot, bench):
     app.command()(command)
 
 

@@ -35,6 +35,7 @@ SolverName = Annotated[
     ),
 ]
 Noise = Annotated[str, typer.Option(metavar="FAMILY", help="gaussian, laplace, uniform or student-t:DF.")]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read, if a workbook has several.")]
 Label = Annotated[str | None, typer.Option(metavar="VALUE", help="A class of a labelled model.")]
 Guidance = Annotated[
     float | None, typer.Option(metavar="G", help="Classifier-free guidance towards each class; 1 is none.")

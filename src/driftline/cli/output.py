@@ -12,20 +12,28 @@ from driftline.files import check_can_write_file, check_can_write_in
 
 if TYPE_CHECKING:
     import pandas as pd
+    import torch
     from torch import Tensor
 
     from driftline.models.base import Model
+    from driftline.ranks import Ranks
 
 _Rows = TypeVar("_Rows", bound=Sized)
-_SEPARATORS = {".csv": ",", ".tsv": "\t"}
-ROW_FORMATS = (*_SEPARATORS, ".npy")
+ROW_FORMATS = (".csv", ".tsv", ".parquet", ".xlsx", ".npy")
 
 
 def say(message: str) -> None:
-    from driftline.ranks import is_first_rank
+    from driftline.progress import speaks
 
-    if is_first_rank():
+    if speaks():
         typer.echo(printable(message), err=True)
+
+
+def ranks_writing(path: Path, device: "torch.device") -> "Ranks | None":
+    """The processes that were all asked for this output, of which only the first may write it."""
+    from driftline.ranks import Ranks
+
+    return Ranks.sharing(path.resolve(), device)
 
 
 def printable(message: str) -> str:
@@ -52,6 +60,7 @@ def check_data_output(path: Path, formats: tuple[str, ...]) -> None:
 def holds_images(path: Path, model: "Model", count: int) -> bool:
     """Whether this output is a grid or a folder of the model's images. It is refused if it cannot hold its data."""
     from driftline.data.images import MOST_GRID_PIXELS
+    from driftline.models.pictures import pixel_range
     from driftline.pixels import image_shape
 
     if pixel_range(model) is None or path.suffix.lower() not in ("", ".png"):
@@ -64,32 +73,11 @@ def holds_images(path: Path, model: "Model", count: int) -> bool:
     return True
 
 
-def pixel_range(model: "Model") -> tuple[float, float] | None:
-    """The values of black and of white, if the model's data is images that a PNG file can hold."""
-    import torch
-
-    from driftline.data.images import is_image
-    from driftline.pixels import image_shape
-
-    if len(model.event_shape) not in (2, 3) or not is_image(image_shape(model.event_shape)):
-        return None
-    if model.pixel_step is not None:
-        return -1.0, 1.0
-    if model.transform is None or model.transform.limits is None:
-        return None
-    spread = model.transform.centre + torch.tensor([[-3], [3]], device=model.device) * model.transform.scale
-    low, high = model.transform.limits.where(model.transform.limits.isfinite(), spread)
-    return float(low.min()), float(high.max())
-
-
 def write_images(path: Path, batches: Iterable["Tensor"], count: int, model: "Model") -> None:
     from driftline.data.images import write_folder, write_grid
-    from driftline.pixels import channels_first
+    from driftline.models.pictures import as_pictures
 
-    black, white = pixel_range(model) or (-1, 1)
-    if (black, white) != (-1, 1):
-        batches = ((batch - black) * (2 / ((white - black) or 1)) - 1 for batch in batches)
-    batches = map(channels_first, batches)
+    batches = (as_pictures(model, batch) for batch in batches)
     if path.suffix:
         write_grid(path, batches)
     else:
@@ -101,18 +89,9 @@ def check_rows_fit(path: Path, event_shape: tuple[int, ...]) -> None:
         raise InputError(f'cannot write "{path}": points of shape {event_shape} are not rows; use .npy')
 
 
-def write_rows(path: Path, batches: Iterable["Tensor | pd.DataFrame"], count: int) -> None:
-    from driftline.data.writing import write_array, write_table
-
-    if path.suffix.lower() == ".npy":
-        write_array(path, batches, count)
-    else:
-        write_table(path, batches, _SEPARATORS[path.suffix.lower()])
-
-
-def as_written(path: Path, model: "Model", rows: "Tensor", labels: "Tensor | None" = None) -> "Tensor | pd.DataFrame":
-    """A model's rows as a frame, if it has columns and the output is a table."""
-    return rows if model.schema is None or path.suffix.lower() == ".npy" else model.frame(rows, labels)
+def as_written(model: "Model", rows: "Tensor", labels: "Tensor | None" = None) -> "Tensor | pd.DataFrame":
+    """A model's rows as a frame, if it has columns."""
+    return rows if model.schema is None else model.frame(rows, labels)
 
 
 def with_progress(label: str, batches: Iterable[_Rows], count: int) -> Iterator[_Rows]:

@@ -15,7 +15,6 @@ from driftline.cli.output import (
     holds_images,
     with_progress,
     write_images,
-    write_rows,
 )
 from driftline.errors import InputError
 
@@ -26,9 +25,11 @@ if TYPE_CHECKING:
     from driftline.models.base import Model
 
 Rows = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A .csv, .tsv or .npy file; or an image, or a folder of them.")
+    Path, typer.Argument(metavar="DATA", help="A table or a .npy array; or an image, or a folder of them.")
 ]
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="A .csv, .tsv or .npy file.")]
+Output = Annotated[
+    Path, typer.Option("--output", "-o", metavar="OUT", help="A .csv, .tsv, .parquet, .xlsx or .npy file.")
+]
 Calls = Annotated[int | None, typer.Option(min=1, metavar="K", help="The most model calls for each row.")]
 
 
@@ -65,7 +66,7 @@ def encode(source: ModelSource, data: Rows, output: Output, calls: Calls = None,
 
     check_rows_fit(output, model.event_shape)
     check_encodable(model.cells(rows))
-    schema = model.schema and _floats(model.schema.names)
+    schema = model.schema and _floats(model.schema.coordinates)
     _write(
         output, model, rows, lambda batch: encode_points(model, batch, {"calls": calls, "tolerance": tolerance}), schema
     )
@@ -81,7 +82,7 @@ def decode(
 ) -> None:
     """Write the data that each row of standard noise becomes. Images also go to a .png grid or a folder."""
     check_data_output(output, (*ROW_FORMATS, ".png"))
-    model, rows = _open(source, data, output)
+    model, rows = _open(source, data, output, latent=True)
 
     from driftline.flow.latents import decode_points
 
@@ -113,9 +114,11 @@ def fill(
     import torch
 
     import driftline as dl
-    from driftline.data.reading import read_data
+    from driftline.data.sources import opened
+    from driftline.data.writing import write_rows
 
-    model, rows = dl.load(source), read_data(data)
+    model = dl.load(source)
+    rows = opened(data, model.schema)
     if not (images := holds_images(output, model, len(rows))):
         check_output(output, ROW_FORMATS)
     filled = dl.fill(model, rows, seed=seed, label=label)
@@ -131,19 +134,22 @@ def _check_is_not_input(output: Path, data: Path) -> None:
         raise InputError(f'cannot write "{output}": it is the input; choose another name')
 
 
-def _open(source: str, data: Path, output: Path) -> tuple["Model", "Tensor"]:
+def _open(source: str, data: Path, output: Path, latent: bool = False) -> tuple["Model", "Tensor"]:
     _check_is_not_input(output, data)
 
     import driftline as dl
     from driftline.data.images import IMAGE_FORMATS, is_image, read_images
     from driftline.data.reading import read_data
-    from driftline.data.schema import rows_and_schema
+    from driftline.data.schema import is_frame
+    from driftline.data.sources import text_columns
 
     model = dl.load(source)
     if model.pixel_step and is_image(model.event_shape) and (data.is_dir() or data.suffix.lower() in IMAGE_FORMATS):
         return model, read_images(data, model.event_shape)
-    named = model.schema is not None and data.suffix.lower() != ".npy"
-    rows = rows_and_schema(read_data(data, list(map(str, model.schema.names)) if model.schema and named else None))[0]
+    schema = _floats(model.schema.coordinates) if latent and model.schema else model.schema
+    named = schema is not None and data.suffix.lower() != ".npy"
+    table = read_data(data, list(map(str, schema.names)) if schema and named else None, text_columns(schema))
+    rows = (schema or _floats(tuple(table.columns))).values(table) if is_frame(table) else table
     # A table has a column even where the model's points are single numbers.
     return model, model.as_points(rows[:, 0] if not model.event_shape and rows.shape[1:] == (1,) else rows)
 
@@ -161,8 +167,8 @@ def _results(model: "Model", rows: "Tensor", compute: Callable[["Tensor"], "Tens
 def _write(
     output: Path, model: "Model", rows: "Tensor", compute: Callable[["Tensor"], "Tensor"], schema: "Schema | None"
 ) -> None:
+    from driftline.data.writing import write_rows
+
     batches = _results(model, rows, compute)
-    write_rows(
-        output, batches if schema is None or output.suffix.lower() == ".npy" else map(schema.frame, batches), len(rows)
-    )
+    write_rows(output, batches if schema is None else map(schema.frame, batches), len(rows))
     typer.echo(f"Wrote {len(rows):,} rows to {output}.", err=True)

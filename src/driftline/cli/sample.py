@@ -23,10 +23,10 @@ from driftline.cli.output import (
     as_written,
     check_data_output,
     holds_images,
+    ranks_writing,
     say,
     with_progress,
     write_images,
-    write_rows,
 )
 from driftline.errors import InputError
 
@@ -42,7 +42,7 @@ def sample(
     output: Annotated[
         Path,
         typer.Option(
-            "--output", "-o", metavar="OUT", help="A .csv, .tsv or .npy file, a .png picture, or a folder for images."
+            "--output", "-o", metavar="OUT", help="A .csv, .tsv, .parquet, .xlsx, .npy or .png file; or a folder."
         ),
     ],
     seed: Annotated[
@@ -65,13 +65,13 @@ def sample(
     check_data_output(output, (*ROW_FORMATS, ".png"))
 
     import driftline as dl
+    from driftline.data.writing import write_rows
     from driftline.flow.method import Options
-    from driftline.flow.sampling import labelled_batches
+    from driftline.flow.sampling import gathered, labelled_batches
     from driftline.random import resolve_seed
-    from driftline.ranks import Ranks, is_first_rank
 
     rule, model = chosen_solver(solver), dl.load(source, precision=precision, device=device and chosen_device(device))
-    ranks = Ranks.joined(model.device)
+    ranks = ranks_writing(output, model.device)
     seed = resolve_seed(seed) if ranks is None else ranks.seed(resolve_seed(seed))
     images, picture = holds_images(output, model, n), output.suffix.lower() == ".png"
     if picture and not images:
@@ -81,16 +81,16 @@ def sample(
             raise InputError(f"a picture shows at most {MOST_POINTS:,} samples; lower -n")
 
     options = Options(seed=seed, label=label, guidance=guidance, calls=calls, solver=rule, tolerance=tolerance, eta=eta)
-    batches = labelled_batches(model, n, options)
+    batches = labelled_batches(model, n, options, distributed=ranks is not None)
     rows = with_progress("sampling", (batch.rows for batch in batches), n)
-    if not is_first_rank():
+    if ranks is not None and ranks.rank:
         deque(batches, maxlen=0)
     elif images:
         write_images(output, rows, n, model)
     elif picture:
         _draw(output, rows, model)
     else:
-        write_rows(output, with_progress("sampling", (as_written(output, model, *batch) for batch in batches), n), n)
+        write_rows(output, with_progress("sampling", (as_written(model, *batch) for batch in gathered(batches)), n), n)
     say(f"Wrote {n:,} samples to {output} (seed {seed}).")
 
 
@@ -101,6 +101,11 @@ def _draw(path: Path, batches: Iterator["Tensor"], model: "Model") -> None:
     from driftline.plots.points import samples_figure, save_figure
     from driftline.tensors import flat
 
-    points = flat(torch.cat(list(batches))).double().cpu().numpy()
-    names = default_names(points.shape[1]) if model.schema is None else list(map(str, model.schema.names))
+    rows = flat(torch.cat(list(batches)))
+    points, names = rows.double().cpu().numpy(), default_names(rows.shape[1])
+    if model.schema is not None:
+        numbers = model.frame(rows).select_dtypes(["number", "bool"]).dropna(axis=1, how="all").dropna()
+        if numbers.empty:
+            raise InputError("a picture needs rows of numbers, and these samples have none; write a .csv file")
+        points, names = numbers.to_numpy(float), list(map(str, numbers))
     save_figure(samples_figure(points, names), path)

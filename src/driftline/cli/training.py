@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from driftline.cli.options import chosen_device
-from driftline.cli.output import say
+from driftline.cli.output import ranks_writing, say
 from driftline.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,7 +38,6 @@ def train_and_save(
     train: Callable[[Path, "torch.device"], "Trained"], output: Path, checkpoint: Path | None, device: str | None
 ) -> None:
     from driftline import storage
-    from driftline.ranks import is_first_rank
     from driftline.training.loop import InterruptedWarning
 
     folder = checkpoint or output.resolve().with_name(f"{output.resolve().name}.checkpoint")
@@ -48,17 +47,18 @@ def train_and_save(
         say(f"Resuming from {folder}.")
     with warnings.catch_warnings(action="ignore", category=InterruptedWarning):
         model = train(folder, chosen_device(device))
-    done = model.training
+    done, ranks = model.training, ranks_writing(output, model.device)
+    writes = ranks is None or ranks.rank == 0
     # A model cut short never replaces a finished one.
     saves = not done["interrupted"] or not storage.holds_model(output)
-    if saves and is_first_rank():
+    if saves and writes:
         model.save(output)
     if done["interrupted"]:
         kept = f"is in {output}" if saves else f"is in {folder}, and {output} is unchanged"
         raise Interrupted(
             f"interrupted at step {done['steps']:,}; the best model so far {kept}; repeat the command to resume"
         )
-    if is_first_rank():
+    if writes:
         storage.remove(folder)
     ending = ", then stopped because held-out rows no longer improved" if done["stopped_early"] else ""
     say(

@@ -1,5 +1,6 @@
 """A folder of images, of any sizes and modes, with subfolders as labels."""
 
+import copy
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,12 @@ class ImageFolder:
 
     def __len__(self) -> int:
         return len(self.files)
+
+    def resized(self, shape: tuple[int, ...]) -> "ImageFolder":
+        """The same files, read afresh each time at this shape."""
+        other = copy.copy(self)
+        other.shape, other._kept = (shape[0], shape[1], shape[2]), self._kept[:0]
+        return other
 
     def read(self, index: Tensor) -> Tensor:
         if not len(self._kept):

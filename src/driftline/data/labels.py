@@ -3,21 +3,19 @@
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from driftline.data.columns import Value, plain, typed
+from driftline.data.limits import MOST_CATEGORIES
 from driftline.data.schema import is_frame
 from driftline.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Label: TypeAlias = str | int | float | bool | None
-
-MOST_LABELS = 10_000
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Labels:
         column: If they were a data frame's column: its name, its place, and its dtype.
     """
 
-    values: tuple[Label, ...]
+    values: tuple[Value, ...]
     shares: tuple[float, ...]
     column: tuple[str | int, int, str] | None = None
 
@@ -52,7 +50,7 @@ class Labels:
         places = {str(value): index for index, value in enumerate(self.values)}
         by_value = {value: index for index, value in enumerate(self.values)}
         found = []
-        for value in (None if item is None or item != item else _plain(item) for item in wanted):
+        for value in map(plain, wanted):
             if (index := by_value.get(value, places.get(str(value), unknown))) is None:
                 likely = difflib.get_close_matches(str(value), places, n=1)
                 known = ", ".join(list(places)[:20]) + (", ..." if len(places) > 20 else "")
@@ -70,23 +68,11 @@ class Labels:
 
     def attach(self, frame: "pd.DataFrame", indices: Tensor | None) -> "pd.DataFrame":
         """Put the labels' column, if they were one, back in its place."""
-        import pandas as pd
-
         if self.column is not None and indices is not None:
             name, place, dtype = self.column
-            values = pd.Series(self.values, dtype=object).astype(pd.api.types.pandas_dtype(dtype))
+            values = typed(self.values, dtype)
             frame.insert(min(place, frame.shape[1]), name, values.array[indices.cpu().numpy()])
         return frame
-
-
-def _plain(value: Any) -> Label:
-    """As JSON holds it. A whole number in a column of floats is that number."""
-    if isinstance(value, np.datetime64):
-        return str(value)
-    value = value.item() if isinstance(value, np.generic | Tensor) else value
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value if isinstance(value, str | int | float) else str(value)
 
 
 @dataclass(frozen=True)
@@ -106,12 +92,12 @@ class LabelColumn:
         if array.shape != (count,):
             raise InputError(f"labels has shape {array.shape}; give one for each row, ({count},)")
         codes, distinct = pd.factorize(array, sort=True, use_na_sentinel=False)
-        if len(distinct) > MOST_LABELS or len(distinct) == count > 100:
+        if len(distinct) > MOST_CATEGORIES or len(distinct) == count > 100:
             raise InputError(
                 f"labels has {len(distinct):,} different values in {count:,} rows; give classes that rows share, "
-                f"{MOST_LABELS:,} at most"
+                f"{MOST_CATEGORIES:,} at most"
             )
-        values = tuple(None if pd.isna(value) else _plain(value) for value in distinct)
+        values = tuple(map(plain, distinct))
         totals = np.bincount(codes, None if weights is None else weights.detach().cpu().numpy())
         return Labels(values, tuple((totals / totals.sum()).tolist()), self.column), torch.from_numpy(codes)
 

@@ -1,7 +1,11 @@
-"""Reading numeric CSV, TSV and .npy files."""
+"""Reading tables and .npy files."""
 
 import csv
 import difflib
+import os
+import tempfile
+from collections.abc import Callable, Collection
+from datetime import date, datetime, time
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -14,26 +18,60 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from driftline.data.layout import Layout, default_names, find_layout
+from driftline.data.limits import check_table_size
+from driftline.data.parsing import Lines, typed_frame
 from driftline.errors import InputError
 
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-_TOTAL_LABELS = ("total", "totals", "grand total", "sum")
-_THOUSANDS = r"^[+-]?[1-9]\d{0,2}(,\d{3})+$"
+IsText = Callable[[str], bool]
+
+_TEXT_FORMATS = (".csv", ".tsv", ".txt")
+_FORMATS = ", ".join([*_TEXT_FORMATS, ".xlsx", ".parquet"]) + " or .npy"
+_SUMMARIES = r"(?i)^((grand )?totals?|sum|average|mean):?$"
 
 
-def read_data(path: Path, columns: list[str] | None = None) -> pd.DataFrame | npt.NDArray[Any]:
-    """A table as a data frame, or a .npy file as an array; of a table, only ``columns`` if they are given."""
+def read_data(
+    path: Path, columns: list[str] | None = None, text: IsText = lambda name: False, sheet: str | None = None
+) -> pd.DataFrame | npt.NDArray[Any]:
+    """A table as a data frame whose index is the row in the file, or a .npy file as an array."""
     if not path.is_file():
         fault = "it is a folder" if path.is_dir() else "there is no such file"
-        raise InputError(f'cannot read "{path}": {fault}; give a .csv, .tsv or .npy file')
-    if path.suffix.lower() == ".npy":
-        return _read_array(path, columns)
-    if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
-        raise InputError(f'cannot read "{path}": its extension is not .csv, .tsv, .txt or .npy; save it as one')
+        raise InputError(f'cannot read "{path}": {fault}; give a {_FORMATS} file')
+    suffix = path.suffix.lower()
+    if sheet is not None and suffix != ".xlsx":
+        raise InputError(f'"{path}" has no sheets; leave out --sheet')
+    match suffix:
+        case ".npy":
+            return _read_array(path, columns)
+        case ".parquet":
+            return _read_parquet(path, columns)
+        case ".xlsx":
+            return _read_workbook(path, columns, text, sheet)
+    if suffix not in _TEXT_FORMATS:
+        raise InputError(f'cannot read "{path}": its extension is not {_FORMATS}; save it as one')
     try:
-        return _read_table(path, columns)
+        return _read_text(path, path, columns, text)
     except (UnicodeDecodeError, csv.Error, pa.ArrowInvalid) as error:
         raise InputError(f'cannot read "{path}": it is not a table in UTF-8 text; save it as "CSV UTF-8"') from error
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    columns: list[str] | None = None,
+    *,
+    text: Collection[str] = (),
+    sheet: str | None = None,
+) -> pd.DataFrame:
+    """Read a CSV, TSV, xlsx or Parquet file as ``driftline fit`` does.
+
+    Args:
+        columns: The only ones to read, in this order.
+        text: Columns that stay text, even if they hold numbers.
+        sheet: Which of a workbook's to read, if several hold data.
+    """
+    table = read_data(Path(path), columns, text.__contains__, sheet)
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(f'"{path}" is an array and not a table; open it with numpy.load')
+    return table.reset_index(drop=True)
 
 
 def _read_array(path: Path, columns: list[str] | None) -> pd.DataFrame | npt.NDArray[Any]:
@@ -48,26 +86,99 @@ def _read_array(path: Path, columns: list[str] | None) -> pd.DataFrame | npt.NDA
     return pd.DataFrame(array[:, _choose(path, default_names(array.shape[1]), columns)], columns=columns)
 
 
-def _read_table(path: Path, columns: list[str] | None) -> pd.DataFrame:
-    layout = find_layout(path, columns)
-    chosen = None if columns is None else _choose(path, layout.names, columns)
-    cells, lines = _read_cells(path, layout)
+def _read_parquet(path: Path, columns: list[str] | None) -> pd.DataFrame:
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            if columns is not None:
+                _choose(path, file.schema_arrow.names, columns)
+            check_table_size(file.metadata.num_rows, len(columns or file.schema_arrow.names), f'"{path}"')
+            table = file.read(columns)
+        frame = table.to_pandas()
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f'cannot read "{path}": it is not a whole Parquet file; save it again') from error
+    # A named index is a column that pandas set aside, and whole numbers with gaps have become floats.
+    frame = frame.reset_index(drop=not all(frame.index.names))
+    whole = [field.name for field in table.schema if pa.types.is_integer(field.type) and table[field.name].null_count]
+    return frame.astype({name: "Int64" for name in whole if name in frame}).set_axis(np.arange(1, len(frame) + 1))
+
+
+def _read_workbook(path: Path, columns: list[str] | None, text: IsText, sheet: str | None) -> pd.DataFrame:
+    """Its cells are written out as text, so that one set of rules serves every table."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            if sheet is not None and sheet not in book.sheet_names:
+                raise InputError(f'"{path}" has no sheet "{sheet}"; choose from {", ".join(book.sheet_names)}')
+            visible = [entry.name for entry in book.sheets_metadata if entry.visible == SheetVisibleEnum.Visible]
+            sheets = {
+                name: book.get_sheet_by_name(name, load_merged_cells=False) for name in ([sheet] if sheet else visible)
+            }
+    except CalamineError as error:
+        raise InputError(f'cannot read "{path}": it is not a whole, unlocked workbook; save it again') from error
+    filled = [name for name, cells in sheets.items() if cells.height > 1]
+    if len(filled) != 1:
+        fault = f"data on the sheets {', '.join(filled)}; choose one with --sheet" if filled else "no rows; add some"
+        raise InputError(f'"{path}" has {fault}')
+    cells = sheets[filled[0]]
+    check_table_size(cells.height, cells.width, f'"{path}"')
+    with tempfile.TemporaryDirectory() as scratch:
+        with (copy := Path(scratch, "sheet.tsv")).open("w", encoding="utf-8", newline="") as file:
+            rows = cells.to_python(skip_empty_area=False)
+            first = cells.start[1] if cells.start else 0
+            csv.writer(file, delimiter="\t").writerows(map(_cell_text, row[first:]) for row in rows)
+        table = _read_text(copy, path, columns, text, "\t")
+    dates = {_cell_text(cell) for row in rows for cell in row if isinstance(cell, date)}
+    dated = (
+        [name for name, cells in table.items() if cells.notna().any() and cells.dropna().isin(dates).all()]
+        if dates
+        else []
+    )
+    return table.assign(**{str(name): pd.to_datetime(table[name], format="ISO8601") for name in dated})
+
+
+def _cell_text(cell: object) -> object:
+    if isinstance(cell, float):
+        # A spreadsheet shows 15 digits, and the rest are rounding.
+        return f"{cell:.15g}"
+    if isinstance(cell, datetime):
+        return cell.isoformat(" ", "seconds")
+    return cell.isoformat() if isinstance(cell, date | time) else cell
+
+
+def _read_text(
+    path: Path, shown: Path, columns: list[str] | None, text: IsText, separator: str | None = None
+) -> pd.DataFrame:
+    layout = find_layout(path, shown, columns, separator)
+    chosen = None if columns is None else _choose(shown, layout.names, columns)
+    check_table_size(layout.estimated_rows, len(columns or layout.names), f'"{shown}"')
+    cells, lines = _read_cells(path, shown, layout)
     if len(lines) == 0:
-        raise InputError(f'"{path}" has a header but no rows; give a file with rows of numbers')
+        raise InputError(f'"{shown}" has a header but no rows; give a file with rows of data')
     if chosen is None:
         # With no name, a first column is pandas's or R's row labels, and an empty one is a stray separator.
         for index, name in enumerate(layout.names):
             if index and not name and pc.any(pc.not_equal(cells[index], "")).as_py():
-                raise InputError(f'"{path}": column {index + 1} has no name; name it or choose columns with --columns')
-        chosen = _choose(path, layout.names, [name for name in layout.names if name])
+                raise InputError(
+                    f'"{shown}": column {index + 1} has no name; name it, remove any second header row, or choose '
+                    "columns with --columns"
+                )
+        chosen = _choose(shown, layout.names, [name for name in layout.names if name])
+    _check_last_row(shown, cells, lines)
+    return typed_frame({layout.names[index]: cells[index] for index in chosen}, lines, text)
 
-    decimal_comma = layout.separator != "," and _has_decimal_commas([cells[index] for index in chosen])
-    names = layout.names
-    frame = pd.DataFrame({names[i]: _numbers(cells[i], decimal_comma, names[i], lines) for i in chosen})
-    labelled_total = any(column[-1].as_py().lower().rstrip(":") in _TOTAL_LABELS for column in cells)
-    if labelled_total and np.isclose(frame[:-1].sum(), frame.iloc[-1], rtol=1e-3).any():
-        raise InputError(f'"{path}", row {lines[-1]}: it is the total of the rows above, not data; remove it')
-    return frame
+
+def _check_last_row(path: Path, cells: list[pa.ChunkedArray], lines: Lines) -> None:
+    last = [column[-1].as_py() for column in cells]
+    first = next(place for place, cell in enumerate(last) if cell)
+    if len(lines) < 3 or len(cells) < 2 or pc.sum(pc.equal(cells[first], last[first])).as_py() > 1:
+        return
+    if pc.match_substring_regex(last[first], _SUMMARIES).as_py():
+        raise InputError(f'"{path}", row {lines[-1]}: it is the total or the mean of the rows above; remove it')
+    if first == 0 and not any(last[1:]) and len(cells) > 2 and " " in last[0] and " " not in cells[0][0].as_py():
+        raise InputError(f'"{path}", row {lines[-1]}: it looks like a note below the table, not data; remove it')
 
 
 def _choose(path: Path, names: list[str], wanted: list[str]) -> list[int]:
@@ -84,7 +195,7 @@ def _choose(path: Path, names: list[str], wanted: list[str]) -> list[int]:
     return [names.index(name) for name in wanted]
 
 
-def _read_cells(path: Path, layout: Layout) -> tuple[list[pa.ChunkedArray], npt.NDArray[np.int64]]:
+def _read_cells(path: Path, shown: Path, layout: Layout) -> tuple[list[pa.ChunkedArray], Lines]:
     """Each column's trimmed text, without the blank rows, and each row's number in the file."""
     uneven = []
 
@@ -111,7 +222,7 @@ def _read_cells(path: Path, layout: Layout) -> tuple[list[pa.ChunkedArray], npt.
     except pa.ArrowInvalid as error:
         if uneven:
             raise InputError(
-                f'"{path}", row {uneven[-1].number}: it has {uneven[-1].actual_columns} cell(s) and the first row has '
+                f'"{shown}", row {uneven[-1].number}: it has {uneven[-1].actual_columns} cell(s) and the first row has '
                 f"{len(keys)}; correct or remove it"
             ) from error
         if "Empty CSV file" in str(error) or "Could not skip" in str(error):
@@ -122,29 +233,3 @@ def _read_cells(path: Path, layout: Layout) -> tuple[list[pa.ChunkedArray], npt.
     cells = [pc.utf8_trim_whitespace(column) for column in table.columns]
     filled = reduce(pc.or_, (pc.not_equal(column, "") for column in cells))
     return [column.filter(filled) for column in cells], lines[filled.to_numpy()]
-
-
-def _has_decimal_commas(columns: list[pa.ChunkedArray]) -> bool:
-    """Only if no cell has a point, and some comma cannot be a thousands separator."""
-    if any(pc.any(pc.match_substring(column, ".")).as_py() for column in columns):
-        return False
-    with_commas = (column.filter(pc.match_substring(column, ",")) for column in columns)
-    return any(pc.all(pc.match_substring_regex(column, _THOUSANDS)).as_py() is False for column in with_commas)
-
-
-def _numbers(cells: pa.ChunkedArray, decimal_comma: bool, name: str, lines: npt.NDArray[np.int64]) -> npt.NDArray[Any]:
-    text = pc.replace_substring(cells, ",", ".") if decimal_comma else cells
-    try:
-        values = text.cast(pa.float64()).to_numpy()
-        good = np.isfinite(values)
-    except pa.ArrowInvalid:
-        good = pc.match_substring_regex(text, _NUMBER).to_numpy()
-    if not good.all():
-        index = int(good.argmin())
-        cell = cells[index].as_py()
-        fault = f'"{cell[:40]}" is not a number' if cell else "the cell is empty"
-        if "," in cell and any(map(str.isdigit, cell)):
-            fault += " that can be read in only one way (use a decimal point and no thousands separator)"
-        raise InputError(f'column "{name}", row {lines[index]}: {fault}; correct it or choose columns with --columns')
-    whole = (values == values.round()).all() and np.abs(values).max() <= 2**53
-    return values.astype(np.int64) if whole else values

@@ -1,12 +1,15 @@
-"""The names and types of a data frame's columns, kept so that samples come back as a frame."""
+"""How a data frame's columns become coordinates, kept so that samples come back as such a frame."""
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from driftline.data.columns import KINDS, Category, Column, Matrix, Name, Number, Quantity
 from driftline.errors import InputError
 from driftline.tensors import as_rows
 
@@ -21,70 +24,128 @@ def is_frame(data: object) -> TypeGuard["pd.DataFrame"]:
 
 @dataclass(frozen=True)
 class Schema:
-    names: tuple[str | int, ...]
-    dtypes: tuple[str, ...]
+    """``omitted`` has the name of each column that is not modelled, and the reason."""
+
+    columns: tuple[Column, ...]
+    omitted: tuple[tuple[Name, str], ...] = ()
 
     @classmethod
-    def of(cls, frame: "pd.DataFrame") -> Self:
-        for name, dtype in frame.dtypes.items():
-            if dtype.kind not in "biuf":
-                raise InputError(f'column "{name}" holds {dtype}, not numbers; convert it or leave it out')
-        if frame.columns.has_duplicates:
-            raise InputError(f'two columns are named "{frame.columns[frame.columns.duplicated()][0]}"; rename one')
-        names = tuple(name if isinstance(name, int) else str(name) for name in frame.columns.tolist())
-        return cls(names, tuple(map(str, frame.dtypes)))
+    def of(cls, frame: "pd.DataFrame", kinds: Mapping[Any, str] | None = None, keep_numbers: bool = False) -> Self:
+        """``keep_numbers`` takes no column of numbers for an identifier."""
+        from driftline.data.inference import infer_columns
+
+        columns, omitted = infer_columns(frame, kinds or {}, keep_numbers)
+        return cls(tuple(columns), tuple(omitted))
 
     @classmethod
-    def of_floats(cls, names: tuple[str | int, ...]) -> Self:
-        return cls(names, ("float64",) * len(names))
+    def of_floats(cls, names: tuple[Name, ...]) -> Self:
+        return cls(tuple(Number(name, "float64") for name in names))
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
-        return cls(tuple(settings["names"]), tuple(settings["dtypes"]))
+        if "names" in settings:  # Format 1 had only numbers.
+            return cls(tuple(map(Number, settings["names"], settings["dtypes"])))
+        columns = (
+            KINDS[kind](**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+            for kind, fields in settings["columns"]
+        )
+        return cls(tuple(columns), tuple(map(tuple, settings["omitted"])))
 
-    def values(self, frame: "pd.DataFrame") -> np.ndarray:
-        """The frame's numbers in float64, with the columns in this schema's order."""
-        place = {name: index for index, name in enumerate(Schema.of(frame).names)}
-        for name in self.names:
-            if name not in place:
-                raise InputError(f'the frame has no column "{name}"; the model needs {list(self.names)}')
-        values = frame.iloc[:, [place[name] for name in self.names]].to_numpy(np.float64, na_value=np.nan)
-        if not np.isfinite(values).all():
-            row, column = np.argwhere(~np.isfinite(values))[0]
-            raise InputError(
-                f'column "{self.names[column]}", row {frame.index[row]}: the value is missing (NaN) or infinite; '
-                "fill it in or drop the row"
-            )
+    def settings(self) -> dict[str, Any]:
+        kinds = {kind: name for name, kind in KINDS.items()}
+        return {"columns": [(kinds[type(column)], asdict(column)) for column in self.columns], "omitted": self.omitted}
+
+    @property
+    def names(self) -> tuple[Name, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @property
+    def coordinates(self) -> tuple[Name, ...]:
+        """A name for each. A column of numbers with no empty cells is one coordinate, under its own name."""
+        return tuple(
+            f"{column.name}{part}" if part else column.name for column in self.columns for part in column.parts
+        )
+
+    @property
+    def gaps(self) -> Tensor | None:
+        """For each coordinate, the index of the one that says whether its cell is empty, or -1."""
+        marks = torch.full((len(self.coordinates),), -1)
+        for column, span in self._spans():
+            if isinstance(column, Quantity) and column.stand_in is not None:
+                marks[span.start : span.stop - 1] = span.stop - 1
+        return marks if (marks >= 0).any() else None
+
+    def describe(self) -> list[str]:
+        """A line for each column."""
+        kept = [(column.name, column.describe() + ", some empty" * _has_empty_cells(column)) for column in self.columns]
+        lines = kept + [(name, f"left out: {reason}") for name, reason in self.omitted]
+        width = min(30, max(len(str(name)) for name, _ in lines))
+        return [f"{name!s:{width}}  {kind}" for name, kind in lines]
+
+    def values(self, frame: "pd.DataFrame") -> Matrix:
+        """The frame's coordinates."""
+        cells, values = self._cells(frame), np.empty((len(frame), len(self.coordinates)))
+        for column, span in self._spans():
+            if column.name not in cells:
+                raise InputError(f'the frame has no column "{column.name}"; the model needs {list(self.names)}')
+            values[:, span] = column.encode(cells[column.name])
         return values
 
-    def partial_values(self, frame: "pd.DataFrame") -> np.ndarray:
-        """As :meth:`values`, with NaN for empty cells and absent columns."""
-        return frame.reindex(columns=list(self.names)).to_numpy(np.float64, na_value=np.nan)
-
-    def completed(self, frame: "pd.DataFrame", rows: Tensor) -> "pd.DataFrame":
-        """The frame, with these rows' values in this schema's columns."""
-        result = frame.copy()
-        for name, column in self.frame(rows).items():
-            result[name] = column.array
-        return result
+    def partial_values(self, frame: "pd.DataFrame") -> Matrix:
+        """As :meth:`values`, with NaN for empty cells and absent columns, which are to be given values."""
+        cells, values = self._cells(frame), np.full((len(frame), len(self.coordinates)), np.nan)
+        if not cells.keys() & set(self.names):
+            raise InputError(f"the frame has none of the model's columns; give some of {list(self.names)}")
+        for column, span in self._spans():
+            if column.name in cells:
+                filled = cells[column.name].notna().to_numpy()
+                values[filled, span] = column.encode(cells[column.name][filled])
+        if (gaps := self.gaps) is not None:
+            values[:, gaps[gaps >= 0].numpy()] = 0
+        return values
 
     def frame(self, rows: Tensor) -> "pd.DataFrame":
         import pandas as pd
 
-        columns = {}
-        for name, dtype, values in zip(self.names, self.dtypes, rows.detach().cpu().numpy().T, strict=True):
-            kind = np.dtype(getattr(pd.api.types.pandas_dtype(dtype), "numpy_dtype", dtype))
-            if kind.kind in "biu":
-                # A value just past the type's range would wrap around.
-                low, high = (0, 1) if kind.kind == "b" else (np.iinfo(kind).min, np.iinfo(kind).max)
-                values = values.round().clip(low, np.nextafter(high + 1.0, 0)).astype(kind if high > 1 else "u1")
-            columns[name] = pd.Series(values).astype(pd.api.types.pandas_dtype(dtype))
-        return pd.DataFrame(columns)
+        values = rows.detach().to("cpu", torch.float64).numpy()
+        return pd.DataFrame({column.name: column.decode(values[:, span]) for column, span in self._spans()})
+
+    def completed(self, frame: "pd.DataFrame", rows: Tensor) -> "pd.DataFrame":
+        """The frame, with these rows' values in its empty cells and in the columns that it lacks."""
+        result, cells = frame.copy(), self._cells(frame)
+        for name, column in self.frame(rows).items():
+            column.index = frame.index
+            if name not in cells or cells[name].isna().all():
+                result[name] = column
+            elif cells[name].isna().any():
+                own = cells[name].astype(object) if cells[name].dtype == "category" else cells[name]
+                result[cells[name].name] = own.where(own.notna().to_numpy(), column.to_numpy()).astype(column.dtype)
+        return result
+
+    def _spans(self) -> Iterator[tuple[Column, slice]]:
+        start = 0
+        for column in self.columns:
+            yield column, slice(start, start := start + len(column.parts))
+
+    def _cells(self, frame: "pd.DataFrame") -> dict[Any, "pd.Series[Any]"]:
+        """Its columns, under this schema's names."""
+        if frame.columns.has_duplicates:
+            raise InputError(f'two columns are named "{frame.columns[frame.columns.duplicated()][0]}"; rename one')
+        names = {str(name): name for name in self.names}
+        return {names.get(str(name), name): cells for name, cells in frame.items()}
 
 
-def rows_and_schema(data: object) -> tuple[Tensor, Schema | None]:
+def _has_empty_cells(column: Column) -> bool:
+    if isinstance(column, Category):
+        return None in column.values and len(column.values) > 1
+    return isinstance(column, Quantity) and column.stand_in is not None
+
+
+def rows_and_schema(
+    data: object, kinds: Mapping[Any, str] | Schema | None = None, keep_numbers: bool = True
+) -> tuple[Tensor, Schema | None]:
     """A data set as checked rows, with its schema if it came as a frame."""
     if not is_frame(data):
         return as_rows(data, "data"), None
-    schema = Schema.of(data)
+    schema = kinds if isinstance(kinds, Schema) else Schema.of(data, kinds, keep_numbers)
     return as_rows(schema.values(data), "data"), schema

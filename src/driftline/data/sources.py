@@ -3,7 +3,7 @@
 import math
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
+from driftline.data.columns import Number
 from driftline.data.folders import ImageFolder
+from driftline.data.gaps import empty_cells
 from driftline.data.images import PIXEL_STEP
 from driftline.data.labels import LabelColumn, Labels, without_label_column
 from driftline.data.schema import Schema, is_frame, rows_and_schema
@@ -48,18 +50,27 @@ class Source:
     schema: Schema | None = None
     pixel_step: float | None = None
 
+    def empty_cells(self, rows: Tensor) -> Tensor | None:
+        gaps = None if self.schema is None else self.schema.gaps
+        return None if gaps is None else empty_cells(rows, gaps)
+
     def identity(self) -> str:
         digest = zlib.crc32(self.sample.contiguous().view(torch.uint8).cpu().numpy().data)
         labels = [] if self.sample_labels is None else [self.sample_labels]
         return fingerprint((self.count, self.schema, self.labels, digest), labels)
 
 
-def open_source(data: Any, labels: object = None, device: torch.device | str | None = None) -> Source:
-    """A frame, a tensor, an array (memory-mapped or not), a ``Dataset``, or a folder of images.
+def open_source(
+    data: Any,
+    labels: object = None,
+    device: torch.device | str | None = None,
+    kinds: Mapping[Any, str] | Schema | None = None,
+) -> Source:
+    """A frame, a tensor, an array (memory-mapped or not), a ``Dataset``, or the path of a file or of images.
 
     Rows are moved to ``device`` as they are read.
     """
-    source = _open(data, labels)
+    source = _open(data, labels, kinds)
     if device is None:
         return source
 
@@ -70,9 +81,27 @@ def open_source(data: Any, labels: object = None, device: torch.device | str | N
     return replace(source, read=lambda index: moved(*source.read(index)), sample=sample, sample_labels=named)
 
 
-def _open(data: Any, labels: object) -> Source:
-    if isinstance(data, str | os.PathLike):
-        data = ImageFolder(Path(data))
+def opened(data: Any, kinds: Mapping[Any, str] | Schema | None = None, sheet: str | None = None) -> Any:
+    """What a path holds; any other data as it is."""
+    if not isinstance(data, str | os.PathLike):
+        return data
+    from driftline.data.reading import read_data
+
+    return ImageFolder(data) if Path(data).is_dir() else read_data(Path(data), None, text_columns(kinds), sheet)
+
+
+def text_columns(kinds: Mapping[Any, str] | Schema | None) -> Callable[[str], bool]:
+    """Which of a file's columns stay text. Those that a model does not have may hold anything."""
+    if isinstance(kinds, Schema):
+        numbers = {str(column.name) for column in kinds.columns if isinstance(column, Number)}
+        return lambda name: name not in numbers
+    return lambda name: (kinds or {}).get(name, "number") != "number"
+
+
+def _open(data: Any, labels: object, kinds: Mapping[Any, str] | Schema | None) -> Source:
+    data = opened(data, kinds)
+    if kinds and not is_frame(data):
+        raise InputError("kinds describes the columns of a table, and data is not one; leave it out")
     if isinstance(data, ImageFolder):
         column = LabelColumn(data.labels if labels is None else labels)
         return _source(len(data), data.read, data.shape, column, pixel_step=PIXEL_STEP)
@@ -81,7 +110,7 @@ def _open(data: Any, labels: object) -> Source:
     if not is_frame(data) and not (isinstance(data, np.ndarray | Tensor) and data.ndim and math.prod(data.shape)):
         data = as_rows(data, "data")
     data, column = without_label_column(data, labels)
-    values, schema = rows_and_schema(data) if is_frame(data) else (data, None)
+    values, schema = rows_and_schema(data, kinds, keep_numbers=False) if is_frame(data) else (data, None)
 
     def read(index: Tensor) -> Tensor:
         # Only these rows are converted, so an array on disk stays there.

@@ -70,7 +70,7 @@ def survey_columns(rows: Tensor, tabular: bool = False) -> ColumnTransform:
     )  # type: ignore[misc]
 
 
-def survey_pixels(images: Tensor) -> ColumnTransform:
+def survey_pixels(images: Tensor, may_be_whole: bool) -> ColumnTransform:
     """The transform of images: one mean and deviation for each channel, clipped where the data saturates."""
     channels = channels_first(images).transpose(0, 1).flatten(1)
     channels = channels if channels.dtype == torch.float64 else channels.float()
@@ -78,7 +78,7 @@ def survey_pixels(images: Tensor) -> ColumnTransform:
     deviation, mean = (moment.double() for moment in torch.std_mean(channels, 1, correction=0))
     if not deviation.isfinite().all():
         raise InputError("data has values so large that their squares overflow; rescale it")
-    whole = (channels == channels.round()).all(1)
+    whole = (channels == channels.round()).all(1) & may_be_whole
     low, high = (
         end.where(
             (channels == end[:, None].to(channels)).sum(1) >= max(2, _LEAST_SATURATED_SHARE * channels.shape[1]), far
@@ -122,11 +122,11 @@ def _tails(rows: Tensor, whole: Tensor, least_gain: float) -> Tensor | None:
         if gains.max() > least_gain and positions[few:-few].diff().max() < positions.std() / 2:
             tails[:, column] = best
     if tails[1].any():
-        tails[1, _in_linear_relation(rows)] = 0
+        tails[1, in_linear_relation(rows)] = 0
     return tails if tails[1].any() else None
 
 
-def _in_linear_relation(rows: Tensor) -> Tensor:
+def in_linear_relation(rows: Tensor) -> Tensor:
     """Which columns are a linear function of the others, which only a linear transform preserves."""
     if len(rows) <= 2 * rows.shape[1]:
         return torch.zeros_like(rows[0], dtype=torch.bool)

@@ -41,6 +41,7 @@ class ColumnTransform:
         tails: ``(2, n)``, each column's origin and knee. A knee of 0 leaves the column as it is.
         mirrors: ``(2, n)``, the values at which samples are reflected; ``limits``, those at which they are clipped.
         longest_cell: Data fills only the middle half of a longer cell, so that few samples stray into the next.
+        knots: ``(2, k, n)``, a monotone map from the trained network's coordinates to standardised positions.
     """
 
     centre: Tensor
@@ -55,13 +56,14 @@ class ColumnTransform:
     mirrors: Tensor | None = None
     limits: Tensor | None = None
     longest_cell: Tensor | None = None
+    knots: Tensor | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
 
     def place(self, data: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The flat, float64 middle and length of each value's cell in the working space."""
+        """The flat, float64 middle and length of each value's cell, before any ``knots``."""
         values, varies = flat(data).double(), self.scale > 0
         half = (self.whole & varies).double() / 2
         position, lengths = drawn_in(values, self.tails), (2 * half).expand_as(values)
@@ -81,8 +83,12 @@ class ColumnTransform:
             lengths < self.longest_cell, lengths / 2
         )
 
-    def cells(self, data: Tensor) -> Cells:
-        """The inverse of :meth:`restore`, for points ``(batch, *event)`` in the user's units."""
+    def cells(self, data: Tensor, empty: Tensor | None = None) -> Cells:
+        """The inverse of :meth:`restore`, for points ``(batch, *event)`` in the user's units.
+
+        Args:
+            empty: Which flat coordinates hold no value, and so have no cell.
+        """
         values, (middles, lengths) = flat(data).double(), self.place(data)
         rounding = 4 * torch.finfo(result_dtype(data)).eps * values.abs() + 1e-9 * self.scale
         slopes = (1 / self.scale.where(self.scale > 0, 1.0)).expand_as(values)
@@ -92,7 +98,13 @@ class ColumnTransform:
             slopes, rounding = slopes / stretch, rounding + 1e-9 * self.scale * stretch
         # Bounds were only inferred, so a row beyond them is unlikely and not impossible.
         possible = ((self._unbounded(middles) - values).abs() <= rounding).all(1)
+        if self.knots is not None:
+            half = 0 if lengths is None else lengths / 2
+            (low, slope), (high, _) = (_through(middles + sign * half, self.knots.flip(0)) for sign in (-1, 1))
+            middles, lengths, slopes = (low + high) / 2, None if lengths is None else high - low, slopes * slope
         volumes = slopes if lengths is None else lengths.where(lengths > 0, slopes)
+        if empty is not None:
+            volumes, lengths = volumes.masked_fill(empty, 1), None if lengths is None else lengths.masked_fill(empty, 0)
         return Cells(
             middles.reshape(data.shape),
             None if lengths is None else lengths.reshape(data.shape),
@@ -101,7 +113,7 @@ class ColumnTransform:
 
     def restore(self, x: Tensor) -> Tensor:
         """Working points ``(batch, *event)`` as float64 values in the user's units."""
-        values = self._unbounded(flat(x))
+        values = self._unbounded(flat(x) if self.knots is None else _through(flat(x).double(), self.knots)[0])
         if self.mirrors is not None:
             # Reflecting, unlike clipping, makes no pile of equal values that the data lacks.
             inside = values.clamp(*self.mirrors)
@@ -125,6 +137,13 @@ class ColumnTransform:
 
     def to(self, device: torch.device | str) -> Self:
         return type(self)(**{name: tensor.to(device) for name, tensor in self.tensors.items()})
+
+
+def _through(x: Tensor, knots: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's piecewise linear map from ``knots[0]`` to ``knots[1]``, and its slope."""
+    left = torch.searchsorted(knots[0, 1:-1].T.contiguous(), x.detach().T.contiguous()).T
+    slope = (knots[1].diff(dim=0) / knots[0].diff(dim=0)).gather(0, left)
+    return knots[1].gather(0, left) + slope * (x - knots[0].gather(0, left)), slope
 
 
 def drawn_in(values: Tensor, tails: Tensor | None) -> Tensor:

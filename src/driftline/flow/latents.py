@@ -27,13 +27,14 @@ def encode(model: Model, data: Points, **options: Unpack[Options]) -> "Tensor | 
     latent = encode_points(model, model.as_points(data), options)
     if model.schema is None or not is_frame(data):
         return latent
-    return Schema.of_floats(model.schema.names).frame(latent).set_index(data.index)
+    return Schema.of_floats(model.schema.coordinates).frame(latent).set_index(data.index)
 
 
 def decode(model: Model, latent: Points, **options: Unpack[Options]) -> "Tensor | pd.DataFrame":
     """The data that the flow makes of standard noise; the inverse of :func:`encode`."""
     check_model(model)
-    data = decode_points(model, model.as_points(latent), options)
+    noise = Schema.of_floats(model.schema.coordinates).values(latent) if model.schema and is_frame(latent) else latent
+    data = decode_points(model, model.as_points(noise), options)
     return _framed(model, data, options).set_index(latent.index) if model.schema and is_frame(latent) else data
 
 
@@ -71,7 +72,7 @@ def _framed(model: Model, data: Tensor, options: Options) -> "pd.DataFrame":
 
 def _default_calls(model: Model) -> int | None:
     """Adaptive steps would spend hundreds of calls on a pretrained network's own roughness."""
-    return 64 if model.scales.t_min else None
+    return 64 if model.scales.pretrained else None
 
 
 def _one_row(model: Model, point: Points) -> Tensor:
@@ -84,7 +85,7 @@ def check_encodable(cells: Cells) -> None:
     if log_volume.isinf().any():
         raise InputError(
             f"data, row {int(log_volume.isinf().nonzero()[0])}, has no latent: it holds a value that its column never "
-            "takes (a fraction, a negative number, or another than its few values); correct or drop it"
+            "takes (a fraction, a negative number, or an unknown category); correct or drop it"
         )
 
 

@@ -69,7 +69,7 @@ def log_likelihood(
     """
     # A network's flow is smooth enough for a grid, which is faster; a closed form may be sharp anywhere.
     calls = None if getattr(model, "exact", False) else _DEFAULT_CALLS
-    if isinstance(model, Model) and model.scales.t_min and math.prod(model.event_shape) > _EXACT_DIMENSION:
+    if isinstance(model, Model) and model.scales.pretrained and math.prod(model.event_shape) > _EXACT_DIMENSION:
         calls = _CALLS_FOR_PRETRAINED
     method = Method.of(model, {"seed": 0, **options}, default_calls=calls, default_tolerance=1e-6)
     if options.get("grid") is None and method.calls >= _CALLS_FOR_THIN_DATA:
@@ -132,7 +132,7 @@ def log_likelihood(
     if len(points) == 0:
         empty = points.new_empty(0, dtype=working_dtype(points))
         return Likelihood(empty, empty, dimension, log_bin)
-    if len(model.event_shape) > 1 and model.scales.t_min and options.get("batch_size") is None:
+    if len(model.event_shape) > 1 and model.scales.pretrained and options.get("batch_size") is None:
         # Every probe holds its own copy of the network's gradients.
         method = replace(method, batch_size=max(1, method.batch_size // (probes or dimension)))
     values = torch.cat([estimates(rows) for rows in method.batches(len(points))])

@@ -205,7 +205,7 @@ class Method:
     def _lands(self, start: Tensor) -> bool:
         """Whether one call of the denoiser takes the last step to 0, since the drift diverges or is unknown there."""
         scales = self.model.scales
-        if not scales.t_min or isinstance(self.solver, Table):
+        if not scales.pretrained or isinstance(self.solver, Table):
             return self.model.singular
         if not isinstance(self.solver, Logarithmic):
             return True
@@ -218,7 +218,7 @@ class Method:
         """The solver and the times of the loop, which stops short of 0 in the rows that land."""
         model, landing = self.model, bool(lands.any())
         if self.grid is None:
-            stop = start.clamp(max=model.scales.t_min or 1e-3 * model.scales.fine)
+            stop = start.clamp(max=model.scales.landing)
             return self.solver, torch.stack([start, stop.where(lands, end)])
         if isinstance(self.grid, Tensor):
             ends = self.grid[0], self.grid[-1]

@@ -1,7 +1,8 @@
 """New samples, from seeded noise."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 import torch
@@ -19,7 +20,7 @@ from driftline.noise import Uniform
 from driftline.noise.standard import is_gaussian
 from driftline.random import standard_noise
 from driftline.ranks import Ranks
-from driftline.tensors import flat, spans
+from driftline.tensors import TILE, flat, spans
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,19 +44,34 @@ def sample(model: Model, n: int, *, distributed: bool = True, **options: Unpack[
             ``eta``, ``batch_size``. Sample ``i`` depends only on ``(seed, i)``. Given as times, a grid also sets
             where sampling starts. With no label, a labelled model draws its classes as often as its data has them.
     """
-    batches = labelled_batches(model, n, options, distributed)
+    rows, labels = _joined(labelled_batches(model, n, options, distributed), n)
+    return rows if model.schema is None else model.frame(rows, labels)
+
+
+def _joined(batches: Iterable[Batch], count: int) -> Batch:
+    """Into one tensor as they come, so that the samples are never held twice."""
+    batches, filled = iter(batches), 0
     first = next(batches)
-    samples, labels = first.rows.new_empty((n, *first.rows.shape[1:])), [first.labels]
-    samples[: len(first.rows)], filled = first.rows, len(first.rows)
+    rows = first.rows.new_empty((count, *first.rows.shape[1:]))
+    labels = None if first.labels is None else first.labels.new_empty(count)
+    for batch in chain([first], batches):
+        place = slice(filled, filled := filled + len(batch.rows))
+        rows[place] = batch.rows
+        if labels is not None and batch.labels is not None:
+            labels[place] = batch.labels
+    return Batch(rows, labels)
+
+
+def gathered(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """In batches large enough to spread the cost of making and writing a data frame."""
+    waiting: list[Batch] = []
     for batch in batches:
-        samples[filled : filled + len(batch.rows)] = batch.rows
-        filled += len(batch.rows)
-        labels.append(batch.labels)
-    if model.schema is None:
-        return samples
-    return model.frame(
-        samples, None if first.labels is None else torch.cat([part for part in labels if part is not None])
-    )
+        waiting.append(batch)
+        if len(waiting) * batch.rows.numel() >= TILE // 2:
+            yield _joined(waiting, sum(len(part.rows) for part in waiting))
+            waiting = []
+    if waiting:
+        yield _joined(waiting, sum(len(part.rows) for part in waiting))
 
 
 def sample_batches(model: Model, n: int, *, distributed: bool = True, **options: Unpack[Options]) -> Iterator[Tensor]:

@@ -11,7 +11,7 @@ from driftline.noise import Family
 from driftline.tensors import flat
 
 # Stands in for the log of 0, so that sums and their derivatives stay free of NaN.
-_NOTHING = -1e300
+LOG_NOTHING = -1e300
 
 
 def expectation(
@@ -29,7 +29,7 @@ def expectation(
         pairs = len(x), len(points)
         y, times = (x[:, None] - points.double()).reshape(-1, *event), t.repeat_interleave(len(points))
         exponents = noise.log_density(y, times).reshape(pairs) + log_weights
-        weights, log_mass = normalised(exponents.clamp(min=_NOTHING))
+        weights, log_mass = normalised(exponents.clamp(min=LOG_NOTHING))
         if of is None:
             return Posterior(weights @ points.double(), t.new_zeros(len(x)), log_mass)
         values = of(y, times, *(other.repeat_interleave(len(points), 0).reshape(y.shape) for other in others))
@@ -38,4 +38,4 @@ def expectation(
         return Posterior((weights[:, None] @ values)[:, 0], t.new_zeros(len(x)), log_mass)
 
     sums = tiled_posterior(tile_sums, data, torch.cat([flat(v).double() for v in (x, *beside)], 1), t, 2 * dimension)
-    return sums.mean.reshape(x.shape), sums.log_mass.masked_fill(sums.log_mass < _NOTHING / 2, -torch.inf)
+    return sums.mean.reshape(x.shape), sums.log_mass.masked_fill(sums.log_mass < LOG_NOTHING / 2, -torch.inf)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from driftline import storage
+from driftline.data.gaps import empty_cells, imputed
 from driftline.data.labels import Labels
 from driftline.data.schema import Schema, is_frame
 from driftline.data.transform import Cells, ColumnTransform
@@ -181,7 +182,7 @@ class Model(ABC):
         own = self._state()
         shared = {
             "noise": family_name(self.noise),
-            "schema": self.schema and asdict(self.schema),
+            "schema": self.schema and self.schema.settings(),
             "labels": self.labels and asdict(self.labels),
             "pixel_step": self.pixel_step,
         }
@@ -192,6 +193,8 @@ class Model(ABC):
         """The inverse of :meth:`state`, given what is code and so was not saved."""
         model, settings = cls._from_state(state, noise, module), state.settings
         model.schema = settings["schema"] and Schema.from_settings(settings["schema"])
+        if model.schema and (len(model.schema.coordinates),) != model.event_shape:
+            raise ValueError("schema")
         model.labels = settings.get("labels") and Labels.from_settings(settings["labels"])
         model.pixel_step = settings.get("pixel_step")
         return model
@@ -231,7 +234,12 @@ class Model(ABC):
     def cells(self, data: Tensor) -> Cells:
         """Checked points in the user's units, in the working space."""
         if self.transform is not None:
-            middles, lengths, log_volume = self.transform.cells(data)
+            gaps = None if self.schema is None else self.schema.gaps
+            empty = None if gaps is None else empty_cells(data, gaps)
+            middles, lengths, log_volume = self.transform.cells(data, empty)
+            if empty is not None:
+                middles, log_density = imputed(middles, empty, self.moments)
+                log_volume = log_volume - log_density
             return Cells(middles.to(working_dtype(data)), lengths, log_volume)
         return Cells(data.to(working_dtype(data)), None, data.new_zeros(len(data), dtype=torch.float64))
 

@@ -1,15 +1,15 @@
 """The exact model of a finite set of points."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from driftline.data.labels import without_label_column
-from driftline.data.schema import rows_and_schema
+from driftline.data.schema import Schema, rows_and_schema
 from driftline.errors import InputError
 from driftline.kernels import PointSet, Posterior, expectation, posterior
 from driftline.models.base import Model
@@ -27,20 +27,27 @@ class Empirical(Model):
     It can only reproduce its data. It keeps ``data`` without copying, so leave that unchanged afterwards.
 
     Args:
-        data: ``(count, *event)``, or a numeric data frame.
+        data: ``(count, *event)``, or a data frame.
         weights: ``(count,)``, in any scale; equal by default.
         noise: Any family. Gaussian noise has kernels of its own, which are far faster.
         labels: A class for each row, or the name of the frame's column that holds them.
+        kinds: As in ``fit``.
     """
 
     exact = True
 
     def __init__(
-        self, data: Points, weights: Points | None = None, noise: Family = Model.noise, *, labels: object = None
+        self,
+        data: Points,
+        weights: Points | None = None,
+        noise: Family = Model.noise,
+        *,
+        labels: object = None,
+        kinds: Mapping[Any, str] | Schema | None = None,
     ) -> None:
         check_family(noise)
         data, column = without_label_column(data, labels)
-        self.data, self.schema = rows_and_schema(data)
+        self.data, self.schema = rows_and_schema(data, kinds)
         self.weights = None if weights is None else as_weights(weights, self.data)
         self.labels, self._classes = column.classes(len(self.data), self.weights)
         self.noise, self.event_shape = noise, tuple(self.data.shape[1:])

@@ -3,20 +3,17 @@
 import math
 from typing import Self
 
-import torch
 from torch import Tensor, nn
 
 from driftline.data.transform import Cells, ColumnTransform
 from driftline.errors import InputError
-from driftline.models.trained import Trained
-from driftline.moments import Moments
+from driftline.models.trained import Space, Trained
 from driftline.nets.base import Network
 from driftline.nets.catalog import build_network
 from driftline.nets.mlp import MLP
 from driftline.nets.parameterisation import estimate_noise
 from driftline.noise import Family
 from driftline.noise.standard import is_gaussian, require_gaussian
-from driftline.scales import Scales
 from driftline.storage import State
 from driftline.tensors import per_sample
 
@@ -31,18 +28,8 @@ class Fitted(Trained):
 
     transform: ColumnTransform
 
-    def __init__(
-        self,
-        network: Network,
-        smoothing: float,
-        noise: Family,
-        event_shape: tuple[int, ...],
-        moments: Moments,
-        scales: Scales,
-        transform: ColumnTransform | None,
-        data_dtype: torch.dtype,
-    ) -> None:
-        super().__init__(network, event_shape, moments, scales, transform, data_dtype)
+    def __init__(self, network: Network, smoothing: float, noise: Family, space: Space) -> None:
+        super().__init__(network, space)
         self.smoothing, self.noise = smoothing, noise
 
     def drift_and_divergence(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -90,9 +77,9 @@ class Fitted(Trained):
 
     @classmethod
     def _from_state(cls, state: State, noise: Family, module: nn.Module | None) -> Self:
-        settings, shared = state.settings, cls._shared_parts(state)
-        network = build_network(settings["network"], shared[1], module=module)
+        settings, space = state.settings, Space.of(state)
+        network = build_network(settings["network"], space.moments, module=module)
         network.load_state_dict(state.group("network"))
-        model = cls(network, settings["smoothing"], noise, *shared)
+        model = cls(network, settings["smoothing"], noise, space)
         model.training = settings["training"]
         return model

@@ -11,6 +11,7 @@ from torch import Tensor
 from driftline.errors import InputError
 from driftline.identity import Identity, fingerprint
 from driftline.kernels import Posterior
+from driftline.kernels.general import LOG_NOTHING
 from driftline.kernels.points import sharpness
 from driftline.models.base import Model
 from driftline.models.empirical import Empirical
@@ -82,9 +83,9 @@ class Sharded(Empirical):
     ) -> tuple[Tensor, Tensor]:
         x, t, *others = self._ranks.shared(x, t, *beside)
         mean, log_density = super()._expectation(x, t, of, *others)
-        part = Posterior(flat(mean), torch.zeros_like(t), log_density.clamp(min=-1e300))
+        part = Posterior(flat(mean), torch.zeros_like(t), log_density.clamp(min=LOG_NOTHING))
         whole = self._merge(part, torch.zeros_like(t))
-        return whole.mean.reshape(x.shape), whole.log_mass.masked_fill(whole.log_mass < -1e299, -torch.inf)
+        return whole.mean.reshape(x.shape), whole.log_mass.masked_fill(whole.log_mass < LOG_NOTHING / 10, -torch.inf)
 
     def _merge(self, part: Posterior, sharp: Tensor) -> Posterior:
         """The sums over all ranks, from those over this shard."""

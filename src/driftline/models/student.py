@@ -6,14 +6,12 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from driftline.data.transform import ColumnTransform
 from driftline.errors import InputError
-from driftline.models.trained import Trained
+from driftline.models.trained import Space, Trained
 from driftline.moments import Moments
 from driftline.nets.catalog import build_network
 from driftline.nets.flow_map import FlowMap
 from driftline.noise import Family
-from driftline.scales import Scales
 from driftline.storage import State
 
 
@@ -26,21 +24,10 @@ class Student(Trained):
         prior: The moments of its teacher's prior, so that one seed gives both the same sample.
     """
 
-    def __init__(
-        self,
-        flow_map: FlowMap,
-        unit: float,
-        pauses: list[float],
-        prior: Moments,
-        event_shape: tuple[int, ...],
-        moments: Moments,
-        scales: Scales,
-        transform: ColumnTransform | None,
-        data_dtype: torch.dtype,
-    ) -> None:
-        super().__init__(flow_map.network, event_shape, moments, scales, transform, data_dtype)
+    def __init__(self, flow_map: FlowMap, unit: float, pauses: list[float], prior: Moments, space: Space) -> None:
+        super().__init__(flow_map.network, space)
         self.flow_map, self.unit, self.pauses, self.prior = flow_map.requires_grad_(False), unit, pauses, prior
-        self.dtype = torch.promote_types(torch.float32, data_dtype if transform is None else torch.float32)
+        self.dtype = torch.promote_types(torch.float32, space.data_dtype if space.transform is None else torch.float32)
 
     def prior_moments(self, t: float) -> Moments:
         return self.prior
@@ -67,11 +54,11 @@ class Student(Trained):
 
     @classmethod
     def _from_state(cls, state: State, noise: Family, module: nn.Module | None) -> Self:
-        settings, shared = state.settings, cls._shared_parts(state)
-        moments = in_units(shared[1], settings["unit"])
+        settings, space = state.settings, Space.of(state)
+        moments = in_units(space.moments, settings["unit"])
         flow_map = FlowMap(build_network(settings["network"], moments), moments).to(moments.mean.device)
         flow_map.load_state_dict(state.group("network"))
-        model = cls(flow_map, settings["unit"], settings["pauses"], Moments(**state.group("prior")), *shared)
+        model = cls(flow_map, settings["unit"], settings["pauses"], Moments(**state.group("prior")), space)
         model.training = settings["training"]
         return model
 

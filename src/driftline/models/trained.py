@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,32 @@ from driftline.storage import State, grouped
 _DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 
 
+class Space(NamedTuple):
+    """The working space in which a network was trained."""
+
+    event_shape: tuple[int, ...]
+    moments: Moments
+    scales: Scales
+    transform: ColumnTransform | None
+    data_dtype: torch.dtype
+
+    @classmethod
+    def of(cls, state: State) -> Self:
+        settings, transform, moments = state.settings, state.group("transform"), Moments(**state.group("moments"))
+        dimension, rank = moments.axes.shape
+        sizes = {math.prod(settings["event_shape"]), len(moments.mean), dimension}
+        sizes |= {tensor.shape[-1] for name, tensor in transform.items() if name != "longest_cell"}
+        if len(sizes) > 1 or len(moments.variances) != rank:
+            raise ValueError("its parts differ in size")
+        return cls(
+            tuple(settings["event_shape"]),
+            moments,
+            Scales(**settings["scales"]),
+            ColumnTransform(**transform) if transform else None,
+            _DTYPES[f"torch.{settings['data_dtype']}"],
+        )
+
+
 class Trained(Model):
     """A model that driftline trained.
 
@@ -29,18 +55,13 @@ class Trained(Model):
             whether it was ``interrupted``.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        event_shape: tuple[int, ...],
-        moments: Moments,
-        scales: Scales,
-        transform: ColumnTransform | None,
-        data_dtype: torch.dtype,
-    ) -> None:
-        self.network, self.transform = network.eval().requires_grad_(False), transform
-        self.event_shape, self.dtype, self.device = event_shape, torch.float32, moments.mean.device
-        self._moments, self._scales, self._data_dtype = moments, scales, data_dtype
+    def __init__(self, network: Network, space: Space) -> None:
+        self.event_shape, self._moments, self._scales, self.transform, self._data_dtype = space
+        self.network, self.dtype, self.device = (
+            network.eval().requires_grad_(False),
+            torch.float32,
+            space.moments.mean.device,
+        )
         self._label: Tensor | None = None
         self.training: dict[str, int] = {}
 
@@ -80,16 +101,3 @@ class Trained(Model):
         }
         transform = {} if self.transform is None else self.transform.tensors
         return State(settings | shared, grouped(moments=vars(self.moments), transform=transform, **parts))
-
-    @staticmethod
-    def _shared_parts(state: State) -> tuple[tuple[int, ...], Moments, Scales, ColumnTransform | None, torch.dtype]:
-        settings, transform, moments = state.settings, state.group("transform"), Moments(**state.group("moments"))
-        if math.prod(settings["event_shape"]) != len(moments.mean):
-            raise ValueError("event_shape")
-        return (
-            tuple(settings["event_shape"]),
-            moments,
-            Scales(**settings["scales"]),
-            ColumnTransform(**transform) if transform else None,
-            _DTYPES[f"torch.{settings['data_dtype']}"],
-        )

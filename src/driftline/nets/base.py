@@ -39,8 +39,8 @@ class Network(nn.Module, ABC):
             self.embeddings = nn.Parameter(torch.zeros(labels + 1, width))
 
     @abstractmethod
-    def correction(self, x: Tensor, level: Tensor, shift: Tensor | None) -> Tensor:
-        """The learnt part alone, at unit size and shaped like ``x``. ``shift`` is ``(batch, width)``."""
+    def correction(self, x: Tensor, level: Tensor, label: Tensor | None, shift: Tensor | float = 0.0) -> Tensor:
+        """The learnt part alone, at unit size and shaped like ``x``. ``shift`` is added to the label's embedding."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -49,18 +49,15 @@ class Network(nn.Module, ABC):
     def forward(self, x: Tensor, level: Tensor, label: Tensor | None = None) -> Tensor:
         """The noise in points ``(batch, *event)`` at levels ``(batch,)``, computed in the points' dtype."""
         gain = ((1 + level.square()).rsqrt() * self.fading(level))[:, None]
-        correction = flat(self._labelled_correction(x, level, label))
+        correction = flat(self.correction(x, level, label))
         return (self.gaussian_noise(flat(x) - self.centre(label), level) + gain * correction).reshape(x.shape)
-
-    def _labelled_correction(self, x: Tensor, level: Tensor, label: Tensor | None) -> Tensor:
-        return self.correction(x, level, self.embed(label, len(x)))
 
     def centre(self, label: Tensor | None) -> Tensor:
         return self.mean if label is None else self.mean + self.label_offsets[label]
 
-    def embed(self, label: Tensor | None, count: int) -> Tensor | None:
+    def embed(self, label: Tensor | None, count: int) -> Tensor | float:
         if not self.labels:
-            return None
+            return 0.0
         # Unlike indexing, its gradient is summed in a fixed order.
         return (
             self.embeddings[-1].expand(count, -1) if label is None else nn.functional.embedding(label, self.embeddings)

@@ -35,10 +35,7 @@ class FlowMap(nn.Module):
         )
         # Above the data's spread, the carried point no longer depends on where it started.
         clock = time_features((start / (1 + start / self.top)).clamp(min=_LOWEST_LEVEL)) @ self.clock.T.to(x.dtype)
-        named = network.embed(label, len(x))
-        correction = network.correction(
-            carried, end.clamp(min=_LOWEST_LEVEL), clock if named is None else clock + named
-        )
+        correction = network.correction(carried, end.clamp(min=_LOWEST_LEVEL), label, clock)
         return carried + (flat(correction) * self.reach(start)[:, None]).view_as(x)
 
     @staticmethod

@@ -70,11 +70,11 @@ class MLP(Network):
         """The noise and its exact divergence, several times faster than by autograd. Only for ``reach=None``."""
         return self._run(x, level, label, traced=True)
 
-    def correction(self, x: Tensor, level: Tensor, shift: Tensor | None) -> Tensor:
+    def correction(self, x: Tensor, level: Tensor, label: Tensor | None, shift: Tensor | float = 0.0) -> Tensor:
         axes, variances = self.axes.to(x.dtype), self.variances.to(x.dtype)
         centred, level = _padded(flat(x) - self.mean), _padded(level[:, None], 1.0)
         white = centred @ axes * (variances + level.square()).rsqrt()
-        output = self._layers([white, *self._waves(centred, level)], shift, traced=False)[0]
+        output = self._layers([white, *self._waves(centred, level)], self.embed(label, len(x)) + shift, traced=False)[0]
         return (output * variances.sqrt() @ axes.T)[: len(x)].reshape(x.shape)
 
     def _run(self, x: Tensor, level: Tensor, label: Tensor | None, traced: bool) -> tuple[Tensor, Tensor]:
@@ -102,14 +102,14 @@ class MLP(Network):
             trace = trace + (self._diagonal(inverse_spread, waves, slopes) * gain * inverse_spread).sum(1)
         return noise[: len(x)].reshape(x.shape), trace[: len(x)]
 
-    def _layers(self, features: list[Tensor], shift: Tensor | None, traced: bool) -> tuple[Tensor, list[Tensor]]:
+    def _layers(self, features: list[Tensor], shift: Tensor | float, traced: bool) -> tuple[Tensor, list[Tensor]]:
         """The last layer's output and, if ``traced``, the slope of every activation."""
         dtype = torch.bfloat16 if self.mixed else features[0].dtype
         hidden, slopes = torch.cat([feature.to(dtype) for feature in features], dim=1), []
         *layers, last = ((w.to(dtype), b.to(dtype)) for w, b in zip(self.weights, self.biases, strict=True))
         for index, layer in enumerate(layers):
             hidden = linear(hidden, *layer)
-            if shift is not None and index == 0:
+            if isinstance(shift, Tensor) and index == 0:
                 hidden = hidden + _padded(shift.to(dtype))
             gate = hidden.sigmoid() if traced else None
             hidden = silu(hidden, inplace=not is_tracked(hidden) and not traced)

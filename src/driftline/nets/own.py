@@ -29,10 +29,7 @@ class Own(Network):
     def settings(self) -> dict[str, Any]:
         return {"kind": "own", "labels": self.labels}
 
-    def correction(self, x: Tensor, level: Tensor, shift: Tensor | None) -> Tensor:
-        return self._labelled_correction(x, level, None)
-
-    def _labelled_correction(self, x: Tensor, level: Tensor, label: Tensor | None) -> Tensor:
+    def correction(self, x: Tensor, level: Tensor, label: Tensor | None, shift: Tensor | float = 0.0) -> Tensor:
         scaled = ((flat(x) - self.mean) * (1 + level.square()).rsqrt()[:, None]).reshape(x.shape)
         arguments = [scaled.float(), level.log().float() / 4]
         if self.labels:

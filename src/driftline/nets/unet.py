@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, linear, pad, pixel_shuffle, pixel_unshuffle, silu
+from torch.nn.functional import conv2d, layer_norm, linear, pad, pixel_shuffle, pixel_unshuffle, silu
 
 from driftline.moments import Moments
 from driftline.nets.base import TIME_FEATURES, Network, random_weight, time_features
@@ -56,11 +56,15 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         gain, shift = self.modulation(torch.cat([condition, x.mean((2, 3)).tanh()], 1))[..., None, None].chunk(2, 1)
-        return x + self.second(silu(torch.addcmul(shift, self.first(x), 1 + gain.tanh())))
+        return x + self.second(silu(torch.addcmul(shift, _normalised(self.first(x)), 1 + gain)))
+
+
+def _normalised(x: Tensor) -> Tensor:
+    return layer_norm(x.movedim(1, 3), x.shape[1:2]).movedim(3, 1)
 
 
 class UNet(Network):
-    """A residual U-Net with no normalisation and no attention, both of which cost a CPU more than they give."""
+    """A residual U-Net with no attention, which costs a CPU more than it gives."""
 
     def __init__(self, architecture: UNetArchitecture, moments: Moments, seed: int = 0) -> None:
         super().__init__(moments, architecture.labels, _CONDITION_WIDTH)
@@ -79,13 +83,11 @@ class UNet(Network):
     def settings(self) -> dict[str, Any]:
         return {"kind": "unet"} | asdict(self.architecture)
 
-    def correction(self, x: Tensor, level: Tensor, shift: Tensor | None) -> Tensor:
+    def correction(self, x: Tensor, level: Tensor, label: Tensor | None, shift: Tensor | float = 0.0) -> Tensor:
         centred = flat(x) - self.mean
         # The Gaussian's estimate of the data brings the whole image to every position.
-        views = (
-            centred * (1 + level.square()).rsqrt()[:, None],
-            centred - level[:, None] * self.gaussian_noise(centred, level),
-        )
+        estimate = centred - level[:, None] * self.gaussian_noise(flat(x) - self.centre(label), level)
+        views = centred * (1 + level.square()).rsqrt()[:, None], estimate
         images = torch.cat([channels_first(view.reshape(x.shape)) for view in views], 1)
         (height, width), patch = images.shape[2:], self.architecture.patch
         multiple = patch * 2 ** len(self.down)
@@ -94,7 +96,7 @@ class UNet(Network):
         images = pad(images, (0, 0, 0, 0, 0, 1), value=1.0).movedim(1, 3).contiguous().movedim(3, 1)
 
         dtype, clock = torch.bfloat16 if self.mixed else x.dtype, self.clock(time_features(level))
-        condition = silu(self.condition(silu(clock if shift is None else clock + shift))).to(dtype)
+        condition = silu(self.condition(silu(clock + self.embed(label, len(x)) + shift))).to(dtype)
         # Faint noise would be lost in rounding the pixels themselves.
         hidden, skips = self.entry(images).to(dtype), []
         for block, down in zip(self.falling, [*self.down, None], strict=True):

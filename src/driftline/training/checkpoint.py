@@ -10,7 +10,7 @@ from torch import Tensor
 from driftline import storage
 from driftline.errors import InputError
 from driftline.models.base import Model
-from driftline.ranks import is_first_rank
+from driftline.ranks import Ranks
 
 _LEAST_GAP = 5.0
 _MOST_TIME_SHARE = 0.02
@@ -19,7 +19,8 @@ _MOST_TIME_SHARE = 0.02
 class Checkpoint:
     """``run`` is a fingerprint of the data and of every setting."""
 
-    def __init__(self, folder: str | os.PathLike[str], run: str) -> None:
+    def __init__(self, folder: str | os.PathLike[str], run: str, ranks: Ranks | None) -> None:
+        self._writes = ranks is None or ranks.rank == 0
         self._folder, self._run, self._due = Path(folder), run, monotonic() + _LEAST_GAP
         storage.check_can_save(self._folder)
         self._found = storage.read(self._folder) if storage.holds_model(self._folder) else None
@@ -44,7 +45,7 @@ class Checkpoint:
 
     def save(self, model: Model, numbers: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         began, state = monotonic(), model.state()
-        if is_first_rank():
+        if self._writes:
             settings = state.settings | {"resume": numbers | {"run": self._run}}
             storage.write(self._folder, storage.State(settings, state.tensors | storage.grouped(resume=tensors)))
         self._due = monotonic() + max(_LEAST_GAP, (monotonic() - began) / _MOST_TIME_SHARE)

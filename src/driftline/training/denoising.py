@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from driftline.data.gaps import imputed
 from driftline.data.sources import Source
 from driftline.data.transform import ColumnTransform
 from driftline.flow.sampling import sample_batches
 from driftline.models.fitted import Fitted
+from driftline.moments import Moments
 from driftline.nets.base import Network
 from driftline.resemblance import copy_share, own_copy_share
 from driftline.tensors import TILE, fixed_subset, flat, spans
@@ -32,27 +34,32 @@ class Rows(NamedTuple):
     middles: Tensor
     lengths: Tensor | None
     labels: Tensor | None
+    empty: Tensor | None
 
     @classmethod
-    def of(cls, transform: ColumnTransform, rows: Tensor, labels: Tensor | None) -> Self:
+    def of(cls, transform: ColumnTransform, rows: Tensor, labels: Tensor | None, empty: Tensor | None) -> Self:
         middles, lengths = [], []
         for piece in spans(len(rows), TILE // 4 // len(transform.scale)):
             middle, length = transform.place(rows[piece])
             middles.append(middle.float())
             lengths += [] if length is None else [length.float()]
-        return cls(torch.cat(middles), torch.cat(lengths) if lengths else None, labels)
+        return cls(torch.cat(middles), torch.cat(lengths) if lengths else None, labels, empty)
 
     def at(self, index: Tensor) -> "Rows":
-        middles, lengths, labels = (None if part is None else part[index.to(part.device)] for part in self)
+        middles, *others = (None if part is None else part[index.to(part.device)] for part in self)
         assert middles is not None
-        return Rows(middles, lengths, labels)
+        return Rows(middles, *others)
 
-    def clean(self, rng: np.random.Generator) -> Tensor:
-        """Each value drawn uniformly from its cell."""
-        if self.lengths is None:
-            return self.middles
-        offsets = torch.from_numpy(rng.random(self.middles.shape, np.float32)).to(self.middles.device) - 0.5
-        return self.middles.addcmul(self.lengths, offsets)
+    def clean(self, rng: np.random.Generator, moments: Moments | None) -> Tensor:
+        """Each value drawn uniformly from its cell and, given the data's ``moments``, those of empty cells too."""
+        points = self.middles
+        if self.lengths is not None:
+            offsets = torch.from_numpy(rng.random(points.shape, np.float32)).to(points.device) - 0.5
+            points = points.addcmul(self.lengths, offsets)
+        if self.empty is None or moments is None:
+            return points
+        normal = torch.from_numpy(rng.standard_normal(points.shape, np.float32)).to(points.device)
+        return imputed(points, self.empty, moments, normal)[0]
 
 
 class Denoising(Course):
@@ -61,7 +68,10 @@ class Denoising(Course):
     ) -> None:
         self.pace, self._model, self._source, self._surveyed, self._objective = pace, model, source, surveyed, objective
         self._whole = len(source.surveyed) == source.count
-        held = held_out_rows(surveyed.middles, torch.Generator().manual_seed(seed))
+        held = held_out_rows(
+            flat(source.sample).double() if surveyed.empty is not None else surveyed.middles,
+            torch.Generator().manual_seed(seed),
+        )
         self.held_out, self._trained_on = len(held), torch.ones(len(source.surveyed), dtype=torch.bool)
         # A lone row has to serve both ends.
         skipped = held[: source.count - 1]
@@ -71,6 +81,7 @@ class Denoising(Course):
         rng = np.random.default_rng(seed)
         rows = surveyed.at(held.repeat(-(-2 * most_held_out(surveyed.middles.shape[1]) // len(held))))
         self._exam = tuple(None if part is None else part.flatten(0, 1) for part in self._examples(rows, rng, 1))
+        self.exam_size = objective.repeats * len(rows.middles)
         self._first_losses: Tensor | None = None
         self._usual_copies: float | None = None
         self._untrained = copy.deepcopy(model.network)
@@ -79,9 +90,9 @@ class Denoising(Course):
 
     def batches(self, rng: np.random.Generator, count: int) -> Sequence[Batch]:
         places = self._source.count - len(self._rows_before_held)
-        index = torch.from_numpy(rng.integers(places, size=count * self.pace.batch_size // 2))
+        index = torch.from_numpy(rng.integers(places, size=count * self.pace.batch_size // self._objective.repeats))
         index += torch.searchsorted(self._rows_before_held, index, right=True)
-        rows = self._surveyed.at(index) if self._whole else Rows.of(self._model.transform, *self._source.read(index))
+        rows = self._surveyed.at(index) if self._whole else self._read(index)
         if rows.labels is not None:
             dropped = torch.from_numpy(rng.random(len(index)) < _UNLABELLED_SHARE).to(rows.labels.device)
             rows = rows._replace(labels=rows.labels.masked_fill(dropped, len(self._source.labels or ())))
@@ -89,14 +100,20 @@ class Denoising(Course):
             count, *(None if part is None else part.flatten(0, 1) for part in self._examples(rows, rng, count))
         )
 
+    def _read(self, index: Tensor) -> Rows:
+        rows, labels = self._source.read(index)
+        return Rows.of(self._model.transform, rows, labels, self._source.empty_cells(rows))
+
     def _examples(self, rows: Rows, rng: np.random.Generator, count: int) -> Batch:
-        """Each part is ``(count, examples, ...)``, with both examples of a row in one batch."""
+        """Each part is ``(count, examples, ...)``, with all examples of a row in one batch."""
+        repeats = self._objective.repeats
         parts = (
-            *self._objective.examples(rows.clean(rng), rng),
-            None if rows.labels is None else rows.labels.repeat(2),
+            *self._objective.examples(rows.clean(rng, self._model.moments), rng),
+            None if rows.labels is None else rows.labels.repeat(repeats),
         )
         return tuple(
-            None if part is None else part.unflatten(0, (2, count, -1)).transpose(0, 1).flatten(1, 2) for part in parts
+            None if part is None else part.unflatten(0, (repeats, count, -1)).transpose(0, 1).flatten(1, 2)
+            for part in parts
         )
 
     def losses(self, network: nn.Module, batch: Batch) -> Tensor:
@@ -111,15 +128,17 @@ class Denoising(Course):
 
     @torch.no_grad()
     def _exam_losses(self, network: nn.Module) -> Tensor:
-        assert self._exam[0] is not None
-        pieces = -(-len(self._exam[0]) // self._model.rows_at_once)
+        pieces = -(-self.exam_size // self._model.rows_at_once)
         return torch.cat([self.losses(network, batch) for batch in split_batches(pieces, *self._exam)])
 
     def tensors(self) -> dict[str, Tensor]:
         return {"times": times.shares} if isinstance(times := self._objective.times, Adaptive) else {}
 
     def excess_copies(self, network: nn.Module, steps: int) -> float:
-        if steps * self.pace.batch_size / 2 < _PASSES_TO_MEMORISE * self._source.count or not self._whole:
+        if (
+            steps * self.pace.batch_size / self._objective.repeats < _PASSES_TO_MEMORISE * self._source.count
+            or not self._whole
+        ):
             return 0.0
         training = self._source.sample[self._trained_on.to(self._source.sample.device)]
         if self._usual_copies is None:
@@ -134,4 +153,7 @@ class Denoising(Course):
         model.network = network
         count = max(32, min(4096, (1 << 15) // math.prod(model.event_shape)))
         samples = torch.cat(list(sample_batches(model, count, seed=0, calls=16, distributed=False)))
+        if model.schema is not None:
+            # Rounded, and with empty cells alike, as the user will see them.
+            samples = torch.from_numpy(model.schema.values(model.schema.frame(samples))).to(training.device)
         return copy_share(flat(samples), flat(training))

@@ -1,7 +1,8 @@
 """``fit``: from data to a trained model."""
 
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,13 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from driftline.data.gaps import resampled
+from driftline.data.schema import Schema
 from driftline.data.sources import Source, open_source
 from driftline.data.survey import survey_columns, survey_pixels
 from driftline.errors import InputError, positive_number
 from driftline.identity import fingerprint
 from driftline.models.base import Model
 from driftline.models.fitted import Fitted
-from driftline.nets.base import Network
+from driftline.models.trained import Space
+from driftline.moments import Moments
 from driftline.nets.catalog import build_network
 from driftline.noise import Family
 from driftline.noise.standard import check_family, family_name
@@ -28,15 +32,19 @@ from driftline.training.budget import Budget
 from driftline.training.checkpoint import Checkpoint
 from driftline.training.denoising import Denoising, Rows
 from driftline.training.loop import Run, train, uses_bfloat16
+from driftline.training.margins import CALLS, match_margins, sample_count
 from driftline.training.objective import Objective
-from driftline.training.recipe import Recipe, are_images, network_kind
+from driftline.training.recipe import Recipe, are_images, class_offsets, network_kind
 from driftline.training.times import Quantiles, quantile_function
+
+_IMPUTATIONS = 5
 
 
 def fit(
     data: Any,
     *,
     labels: object = None,
+    kinds: Mapping[Any, str] | Schema | None = None,
     seconds: float | None = None,
     steps: int | None = None,
     seed: int | None = 0,
@@ -58,8 +66,11 @@ def fit(
     network starts to memorise the others. Ctrl-C returns the best model so far.
 
     Args:
-        data: A data frame, ``(count, *event)`` numbers (also memory-mapped), a ``Dataset``, or a folder of images.
+        data: A data frame, ``(count, *event)`` numbers (also memory-mapped), a ``Dataset``, or the path of a
+            file or of a folder of images.
         labels: A class for each row, or the name of the frame's column that holds them.
+        kinds: For columns whose kind is not to be inferred: ``"number"``, ``"category"``, ``"date"``,
+            ``"date:FORMAT"`` or ``"omit"``. Identifiers and free text are left out, with a warning.
         seconds: The time that this call may take.
         steps: The most gradient steps. Without ``seconds``, the same seed gives the same model.
         network: By default a U-Net for images and an MLP otherwise. Your own ``module(x, t)``, or
@@ -84,16 +95,20 @@ def fit(
     rate = None if learning_rate is None else positive_number(learning_rate, "learning_rate")
 
     with torch.inference_mode(False), torch.enable_grad():
-        source = open_source(data, labels, device)
+        source = open_source(data, labels, device, kinds)
+        if source.schema is not None and not isinstance(kinds, Schema):
+            for name, reason in source.schema.omitted:
+                if name not in (kinds or {}):
+                    warnings.warn(f'column "{name}" is left out as {reason}; give it a kind to keep it', stacklevel=2)
         home, kind = source.sample.device, network_kind(network, source.sample, source.pixel_step is not None)
         mixed, own = uses_bfloat16(precision, home), network if isinstance(network, nn.Module) else None
         settings = kind, steps, seconds, seed, rate, mixed, family_name(noise), loss, isinstance(times, str) and times
-        work = fingerprint((source.identity(), settings, own), own.parameters() if own and checkpoint is None else ())
+        work = fingerprint((source.identity(), settings, own))
         ranks = Ranks.sharing(work, home) if distributed else None
         chosen = resolve_seed(seed) if ranks is None else ranks.seed(resolve_seed(seed))
         if checkpoint is not None and seed is None:
             raise InputError("a run with no seed cannot be repeated, so it cannot resume; give a seed")
-        saved = None if checkpoint is None else Checkpoint(checkpoint, work)
+        saved = None if checkpoint is None else Checkpoint(checkpoint, work, ranks)
         network_seed, noise_seed = map(int, np.random.SeedSequence(chosen).generate_state(2))
 
         model, rows, recipe = _untrained(source, kind, own, noise, budget, network_seed)
@@ -101,13 +116,21 @@ def fit(
         model.training |= {"stopped_early": False, "interrupted": False}
         if not model.transform.scale.any():
             return model
-        on_drift, quantiles = loss == "drift" or not noise.affine, quantile_function(times, recipe.scales)
-        objective = Objective(noise, on_drift, quantiles, weighting, recipe.smoothing, model.event_shape)
+        on_drift, quantiles = (
+            loss == "drift" or not noise.affine,
+            quantile_function(times, recipe.scales, recipe.images),
+        )
+        objective = Objective(
+            noise, on_drift, quantiles, weighting, recipe.smoothing, model.event_shape, 1 if recipe.images else 2
+        )
         pace = replace(recipe.pace, learning_rate=rate or recipe.pace.learning_rate)
         course = Denoising(model, source, rows, objective, pace, noise_seed)
         model.training["held_out"] = course.held_out
         with progress_bar("fitting", progress) as report:
-            train(model, model.network, course, Run(budget, noise_seed, mixed, ranks, saved), report)
+            closing = 0 if source.schema is None else CALLS * sample_count(len(model.moments.mean)) / course.exam_size
+            train(model, model.network, course, Run(budget, noise_seed, mixed, ranks, saved, closing), report)
+        if source.schema is not None:
+            match_margins(model, source)
     return model
 
 
@@ -116,23 +139,25 @@ def _untrained(
 ) -> tuple[Fitted, Rows, Recipe]:
     sample, shape = source.sample, tuple(source.sample.shape[1:])
     pixels = source.pixel_step is not None or kind == "unet" or (kind == "own" and are_images(sample))
-    transform = survey_pixels(sample) if pixels else survey_columns(sample, source.schema is not None)
-    rows = Rows.of(transform, sample, source.sample_labels)
-    points = rows.clean(np.random.default_rng(seed))
-    recipe = Recipe.of(points.reshape(-1, *shape), source.count, kind, noise, budget)
+    if (empty := source.empty_cells(sample)) is not None:
+        sample = resampled(sample, empty)
+    transform = (
+        survey_pixels(sample, source.pixel_step is None)
+        if pixels
+        else survey_columns(sample, source.schema is not None)
+    )
+    rows = Rows.of(transform, sample, source.sample_labels, empty)
+    points = rows.clean(rng := np.random.default_rng(seed), None)
+    for _ in range(0 if empty is None else _IMPUTATIONS):
+        points = rows.clean(rng, Moments.of_points(points))
+    recipe = Recipe.of(points.reshape(-1, *shape), rows.labels, source.count, kind, noise, budget)
     network = build_network(recipe.network | {"labels": len(source.labels or ())}, recipe.moments, seed, module)
     scales = recipe.scales
     if rows.labels is not None:
-        set_label_offsets(network, points, rows.labels)
+        network.label_offsets.copy_(class_offsets(points, rows.labels, network.labels + 1))
         scales = scales.for_classes()
-    model = Fitted(network, recipe.smoothing, noise, shape, recipe.moments, scales, transform, result_dtype(sample))
+    model = Fitted(
+        network, recipe.smoothing, noise, Space(shape, recipe.moments, scales, transform, result_dtype(sample))
+    )
     model.schema, model.labels, model.pixel_step = source.schema, source.labels, source.pixel_step
     return model, rows, recipe
-
-
-def set_label_offsets(network: Network, points: Tensor, labels: Tensor) -> None:
-    """Each class's mean, less that of all flat ``points``."""
-    counts = labels.bincount(minlength=network.labels + 1).clamp(min=1)
-    # On the CPU the sum has a fixed order.
-    sums = torch.zeros(network.label_offsets.shape).float().index_add_(0, labels.cpu(), (points - network.mean).cpu())
-    network.label_offsets.copy_(sums.to(points.device) / counts[:, None])

@@ -31,11 +31,14 @@ class InterruptedWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Run:
+    """``closing`` is the work that follows training and shares its time, counted in held-out checks."""
+
     budget: Budget
     seed: int
     mixed: bool
     ranks: Ranks | None
     checkpoint: Checkpoint | None
+    closing: float = 0.0
 
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
@@ -70,6 +73,7 @@ class _Loop:
         before = run.budget.elapsed
         self._check = HeldOutCheck(course, weights, run.ranks)
         self._check_seconds, self._next_check, self._finished = run.budget.elapsed - before, _LEAST_CHECK_GAP, False
+        self._closing_seconds = min(run.closing * self._check_seconds, 0.1 * (run.budget.seconds or 0))
         if run.checkpoint is not None and (numbers := run.checkpoint.restore(self._tensors())) is not None:
             self._optimiser.steps, self._next_check = numbers["steps"], numbers["next_check"]
             self._check.record, self._finished = Record(**numbers["record"]), numbers["finished"]
@@ -87,7 +91,9 @@ class _Loop:
         with deferred_interrupt() as asked:
             while not self._finished and not check.overfitting:
                 due = checkpoint is not None and checkpoint.due
-                clock, interrupted, due = self._agreed(budget.clock_used(2 * self._check_seconds), asked.is_set(), due)
+                clock, interrupted, due = self._agreed(
+                    budget.clock_used(2 * self._check_seconds + self._closing_seconds), asked.is_set(), due
+                )
                 if budget.used(optimiser.steps, clock) >= 1:
                     interrupted = False
                     break

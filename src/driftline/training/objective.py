@@ -20,6 +20,8 @@ class Objective:
     Attributes:
         times: The quantile function of ``t``.
         weighting: A function of ``t``. By default each time's loss is about 1 (Karras et al. 2022).
+        repeats: Examples for each row, 1 or 2. A second has opposite noise, if the family is symmetric, which at
+            low levels cancels most of a gradient's noise.
     """
 
     noise: Family
@@ -28,21 +30,21 @@ class Objective:
     weighting: Callable[[Tensor], Tensor] | None
     smoothing: float
     event_shape: tuple[int, ...]
+    repeats: int
 
     def examples(self, clean: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """``x``, ``t``, ``y`` and the weight of two examples for each row, with opposite noise if it is symmetric.
-
-        At low levels most of a gradient is noise that the opposite example cancels.
-        """
+        """``x``, ``t``, ``y`` and the weight of each example."""
         shape = (len(clean), *self.event_shape)
-        first = self.noise.sample(rng, shape)
-        u = torch.from_numpy(np.concatenate([first, -first if self.noise.symmetric else self.noise.sample(rng, shape)]))
+        draws = [self.noise.sample(rng, shape)]
+        if self.repeats == 2:
+            draws.append(-draws[0] if self.noise.symmetric else self.noise.sample(rng, shape))
+        u = torch.from_numpy(np.concatenate(draws))
         quantiles = torch.from_numpy(rng.uniform(1e-9, 1 - 1e-9, len(clean))).to(clean.device)
         t = _checked(self.times(quantiles), quantiles, "times")
-        t = (t.square() + self.smoothing**2).sqrt().to(clean).repeat(2)
+        t = (t.square() + self.smoothing**2).sqrt().to(clean).repeat(self.repeats)
         y = self.noise.at(u.to(clean), t)
         weights = self._even_weights(t, y) if self.weighting is None else _checked(self.weighting(t), t, "weighting")
-        return clean.repeat(2, 1).reshape(y.shape) + y, t, y, weights
+        return clean.repeat(self.repeats, 1).reshape(y.shape) + y, t, y, weights
 
     def losses(
         self, network: nn.Module, x: Tensor, t: Tensor, y: Tensor, weights: Tensor, label: Tensor | None

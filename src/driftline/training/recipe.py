@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from driftline.errors import InputError
@@ -18,7 +19,7 @@ from driftline.training.course import Pace
 
 _LEAST_IMAGE_SIDE = 12
 _MOST_CHANNELS = 16
-_IMAGE_AXES = 128
+_IMAGE_AXES = 32
 _ROWS_FOR_EACH_AXIS = 16
 
 
@@ -55,19 +56,25 @@ class Recipe:
     smoothing: float
     network: dict[str, Any]
     pace: Pace
+    images: bool
 
     @classmethod
-    def of(cls, points: Tensor, count: int, kind: str, noise: Family, budget: Budget) -> Self:
+    def of(cls, points: Tensor, labels: Tensor | None, count: int, kind: str, noise: Family, budget: Budget) -> Self:
         """The recipe for ``count`` rows, of which ``points`` are some or all, standardised."""
         shape, rows = tuple(points.shape[1:]), flat(points)
-        moments = fitting_moments(rows, kind)
-        gap = 1.0 if kind == "unet" else spacing(rows) or 1.0
+        images = kind == "unet" or (kind == "own" and are_images(points))
+        within = rows
+        if images and labels is not None:
+            # Otherwise the Gaussian would lend each class the looks of the others, for the network to undo.
+            within = rows - class_offsets(rows, labels, int(labels.max()) + 1)[labels]
+        moments = fitting_moments(within, kind)
+        gap = 1.0 if images else spacing(rows) or 1.0
         if rows.shape[1] == 1:
             # On a line, rows lie far closer together than any detail that they could reveal.
             gap *= max(1.0, len(rows) ** 0.5 / 2)
         # Nothing finer than the gaps between rows can be learnt, but in many dimensions those gaps are wide
         # while single columns still have sharp features.
-        fine = min(max(gap / 2, 1e-4), 0.05 if rows.shape[1] < 16 or kind == "unet" else 0.1)
+        fine = min(max(gap / 2, 1e-4), 0.05 if rows.shape[1] < 16 or images else 0.1)
         scales = Scales.of(fine=fine, coarse=moments.widest, radius=float(rows.norm(dim=1).max()))
         network: dict[str, Any] = {"kind": kind}
         if kind == "mlp":
@@ -77,14 +84,28 @@ class Recipe:
             network = unet_settings(shape, budget, points.is_cpu)
         smoothing = noise.time_of(min(fine / 4, 2e-3), shape)
         return cls(
-            moments, scales.under(noise, shape), smoothing, network, pace_of(network, shape, count, points.is_cpu)
+            moments,
+            scales.under(noise, shape),
+            smoothing,
+            network,
+            pace_of(network, shape, count, points.is_cpu),
+            images,
         )
+
+
+def class_offsets(points: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Each class's mean, less that of all flat ``points``."""
+    # On the CPU the sum has a fixed order.
+    sums = torch.zeros(classes, points.shape[1], dtype=points.dtype).index_add_(
+        0, labels.cpu(), (points - points.mean(0)).cpu()
+    )
+    return sums.to(points.device) / labels.bincount(minlength=classes).clamp(min=1)[:, None]
 
 
 def fitting_moments(rows: Tensor, kind: str) -> Moments:
     """Images have more pixels than a few rows can give axes for, and the Gaussian would keep to their span."""
     moments = Moments.of_points(rows)
-    if kind == "mlp" or rows.shape[1] <= _IMAGE_AXES:
+    if kind == "mlp" or rows.shape[1] <= 4 * _IMAGE_AXES:
         return moments
     return moments.leading(min(_IMAGE_AXES, 1 + len(rows) // _ROWS_FOR_EACH_AXIS))
 
@@ -131,4 +152,4 @@ def pace_of(network: dict[str, Any], shape: tuple[int, ...], count: int, on_cpu:
         rate = min(0.015, 2.0 / network["width"]) if "width" in network else 0.003
         return Pace(batch_size, rate, 8 if dimension <= 1024 else 1, slack, 0.01)
     batch_size = max(8, min(64, (1 << 15) // math.prod(image_shape(shape)[1:]) // 2 * 2) if len(shape) < 4 else 8)
-    return Pace(batch_size * (1 if on_cpu else 4), 0.005 if network["kind"] == "unet" else 0.003, 1, slack, 0.03)
+    return Pace(batch_size * (1 if on_cpu else 4), 0.006 if network["kind"] == "unet" else 0.003, 1, slack, 0.03)

@@ -38,11 +38,14 @@ class Adaptive:
         self.shares.copy_(weights / weights.sum())
 
 
-def quantile_function(times: str | Distribution | Quantiles | None, scales: Scales) -> Quantiles:
+def quantile_function(times: str | Distribution | Quantiles | None, scales: Scales, images: bool) -> Quantiles:
     low, high = math.log(scales.fine), math.log(2 * scales.coarse)
 
     def log_normal(quantiles: Tensor) -> Tensor:
         """95% lies between the two ends. A fifth is at the coarse scale, where the flow shares mass among modes."""
+        if images:
+            # What an image shows is settled a little above a pixel's own spread, the more so the larger it is.
+            return (math.log(max(scales.coarse, 1)) / 6 + 1.15 * torch.special.ndtri(quantiles)).exp()
         large = quantiles > 0.8
         normal = torch.special.ndtri(torch.where(large, (quantiles - 0.8) / 0.2, quantiles / 0.8).clamp(1e-9, 1 - 1e-9))
         return torch.where(large, math.log(scales.coarse) + normal, (low + high) / 2 + normal * (high - low) / 4).exp()

@@ -1,0 +1,1 @@
+"""The report on whether to trust a model's samples."""

@@ -1,0 +1,121 @@
+"""``audit``: how like the data a model's samples are, and whether they copy it."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from driftline.auditing.evidence import gather_evidence
+from driftline.auditing.marginals import column_figures, pair_figures
+from driftline.auditing.outliers import least_likely
+from driftline.auditing.page import render
+from driftline.auditing.scores import classifier_accuracy, coverage
+from driftline.auditing.verdict import verdict_of
+from driftline.errors import InputError, whole_number
+from driftline.files import check_can_write_file, replacing
+from driftline.models.base import Model, check_model
+from driftline.resemblance import distinct_rows, is_copy, nearest_two, own_copy_share, two_sample_accuracy
+from driftline.tensors import fixed_subset
+
+_LEAST_ROWS = 20
+_SHOWN = 8
+_MOST_PAIRS_MEASURED = 1 << 29
+
+
+@dataclass(frozen=True)
+class Audit:
+    """``figures`` holds everything on the page, as JSON does."""
+
+    figures: dict[str, Any]
+
+    @property
+    def verdict(self) -> str:
+        """``"good"``, ``"rough"``, ``"unrealistic"`` or ``"copying"``."""
+        return str(self.figures["verdict"]["word"])
+
+    def __str__(self) -> str:
+        verdict = self.figures["verdict"]
+        return " ".join([verdict["headline"], *verdict["reasons"], verdict["caveat"]])
+
+    def __repr__(self) -> str:
+        return f"Audit({self})"
+
+    def to_html(self) -> str:
+        return render(self.figures)
+
+    def to_json(self) -> str:
+        return json.dumps(self.figures, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the page or the figures, as the extension is ``.html`` or ``.json``."""
+        if (suffix := Path(path).suffix.lower()) not in (".html", ".json"):
+            raise InputError(f'cannot write "{path}": its extension picks the format; use .html or .json')
+        check_can_write_file(Path(path))
+        with replacing(Path(path)) as draft:
+            draft.write_text(self.to_html() if suffix == ".html" else self.to_json(), encoding="utf-8")
+
+
+def audit(model: Model, data: Any, *, held_out: Any = None, n: int | None = None, seed: int = 0) -> Audit:
+    """Compare samples of ``model`` with the data that it was made from. The result shows some rows of that data.
+
+    Args:
+        data: A data frame, a tensor or an array, or the path of a file or of a folder of images.
+        held_out: Real rows that the model never saw. Without them, each row of ``data`` is held out from the
+            others in turn to count copies, and samples are compared with ``data`` itself.
+        n: How many samples to draw; by default 4,000, and fewer of images.
+    """
+    check_model(model)
+    seen = gather_evidence(model, data, held_out, None if n is None else whole_number(n, "n", least=_LEAST_ROWS), seed)
+    real, samples = seen.real.points, seen.samples.points
+    against = seen.held_out or seen.real
+    if min(len(real), len(against.points)) < _LEAST_ROWS:
+        raise InputError(f"an audit needs {_LEAST_ROWS} or more real rows; give more")
+
+    count = min(len(samples), len(against.points))
+    reference = against.points[fixed_subset(len(against.points), count)]
+    draws = [seen.features(part, reference) for part in samples.split(count)[:4] if len(part) == count]
+    trees = float(np.mean([classifier_accuracy(*pair, seed) for pair in draws]))
+    neighbours = float(np.mean([two_sample_accuracy(*pair) for pair in draws]))
+    figures: dict[str, Any] = {
+        "library": "driftline",
+        "rows": len(real),
+        "samples": len(samples),
+        "compared_with": "held-out rows" if seen.held_out else "the data",
+        "left_out": [
+            {"name": str(name), "reason": reason} for name, reason in (model.schema.omitted if model.schema else ())
+        ],
+        "two_sample": {"accuracy": max(trees, neighbours), "trees": trees, "neighbours": neighbours, "rows": count},
+        "coverage": float(np.mean([coverage(*pair) for pair in draws])),
+    }
+
+    tried = max(500, _MOST_PAIRS_MEASURED // len(real))
+    distinct, _, first = distinct_rows(real)
+    distances, nearest = nearest_two(samples[:tried], distinct)
+    if seen.held_out is None:
+        usual, probes = own_copy_share(real, index := fixed_subset(len(real), len(distances))), len(index)
+    else:
+        others = seen.held_out.points[fixed_subset(len(seen.held_out.points), tried)]
+        usual, probes = float(is_copy(nearest_two(others, distinct)[0]).double().mean()), len(others)
+    share = float(is_copy(distances).double().mean())
+    error = (usual * (1 - usual) / probes + share * (1 - share) / len(distances)) ** 0.5
+    figures["copies"] = {"samples": share, "held_out": usual, "standard_error": error}
+
+    order = distances[:, 0].argsort(stable=True)
+    closest = order[torch.from_numpy(np.sort(np.unique(nearest[order, 0], return_index=True)[1])[:_SHOWN])].tolist()
+    figures["closest_pairs"] = [
+        {
+            "distance": float(distances[i, 0]),
+            "sample": seen.samples.shown(i)["values"],
+            "real": seen.real.shown(int(first[nearest[i, 0]])),
+        }
+        for i in closest
+    ]
+    figures["least_likely"] = least_likely(model, seen, _SHOWN)
+    figures["names"] = seen.real.names
+    figures["columns"] = column_figures(against.table(), seen.samples.table())
+    figures["pairs"] = pair_figures(against.table(), seen.samples.table())
+    return Audit({"library": "driftline", "verdict": verdict_of(figures, model)} | figures)

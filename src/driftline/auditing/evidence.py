@@ -1,0 +1,144 @@
+"""Real rows and samples, in the forms in which an audit measures and shows them."""
+
+import base64
+import io
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from driftline.data.columns import Date, Number, plain
+from driftline.data.folders import ImageFolder
+from driftline.data.images import grid
+from driftline.data.layout import default_names
+from driftline.data.schema import Schema, is_frame
+from driftline.data.sources import opened
+from driftline.errors import InputError
+from driftline.flow.sampling import sample
+from driftline.models.base import Model
+from driftline.models.pictures import as_pictures, pixel_range
+from driftline.moments import Moments
+from driftline.tensors import fixed_subset, flat
+
+_MOST_FEATURES = 64
+_MOST_COLUMNS = 100
+_MOST_ROWS_PLOTTED = 50_000
+_MOST_IMAGE_NUMBERS = 1 << 27
+
+
+@dataclass(frozen=True)
+class Rows:
+    """``points`` are flat coordinates for measuring distances, and ``given`` is what the model takes."""
+
+    model: Model
+    given: Tensor
+    points: Tensor
+    frame: pd.DataFrame | None
+    places: Any = None
+
+    @property
+    def names(self) -> list[str] | None:
+        """Those of the values that :meth:`shown` gives; ``None`` for an image."""
+        if self.frame is not None:
+            return [str(name) for name in self.frame.columns[:_MOST_COLUMNS]]
+        return None if pixel_range(self.model) else default_names(min(_MOST_COLUMNS, self.points.shape[1]))
+
+    def shown(self, index: int) -> dict[str, Any]:
+        place = index if self.places is None else plain(self.places[index])
+        if self.frame is not None:
+            return {
+                "row": place,
+                "values": [plain(cells.iloc[index]) for _, cells in self.frame.iloc[:, :_MOST_COLUMNS].items()],
+            }
+        if self.names is not None:
+            return {"row": place, "values": self.points[index, :_MOST_COLUMNS].tolist()}
+        grid(as_pictures(self.model, self.given[index : index + 1])).save(file := io.BytesIO(), "PNG")
+        return {"row": place, "values": base64.b64encode(file.getvalue()).decode()}
+
+    def table(self) -> pd.DataFrame:
+        """Columns of floats, of dates or of categories. Images are summed up by a few measures."""
+        index = fixed_subset(len(self.points), _MOST_ROWS_PLOTTED)
+        if self.frame is None and self.names is None:
+            pictures = as_pictures(self.model, self.given[index[:5000]]).double().cpu()
+            roughness = sum(flat(pictures.diff(dim=axis).abs()).mean(1) for axis in (2, 3)) / 2
+            return pd.DataFrame(
+                {"brightness": flat(pictures).mean(1), "contrast": flat(pictures).std(1), "roughness": roughness}
+            )
+        if self.frame is None or self.model.schema is None:
+            return pd.DataFrame(self.points[index, :_MOST_COLUMNS].double().numpy(), columns=self.names)
+        kinds = {str(column.name): column for column in self.model.schema.columns}
+        columns: dict[str, Any] = {}
+        for name, cells in self.frame.iloc[index.numpy(), :_MOST_COLUMNS].items():
+            match kinds.get(str(name)):
+                case Number() as column:
+                    columns[str(name)] = column.measure(cells)[:, 0]
+                case Date() as column:
+                    columns[str(name)] = column.moments(cells)
+                case _:
+                    codes, distinct = pd.factorize(cells)
+                    columns[str(name)] = pd.Series(
+                        [*(str(plain(value)) for value in distinct), None], dtype=object
+                    ).array[codes]
+        return pd.DataFrame(columns)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    real: Rows
+    samples: Rows
+    held_out: Rows | None
+
+    def features(self, samples: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        """Both sets of points, on their joint leading axes if they have too many coordinates to tell apart by."""
+        pool = torch.cat([samples, reference]).double()
+        if pool.shape[1] > 4 * _MOST_FEATURES:
+            pool = pool if self.real.names is None else ((pool - pool.mean(0)) / pool.std(0)).nan_to_num(0, 0, 0)
+            pool = pool @ Moments.of_points(pool).leading(_MOST_FEATURES).axes
+        return pool[: len(samples)], pool[len(samples) :]
+
+
+def gather_evidence(model: Model, data: Any, held_out: Any, count: int | None, seed: int) -> Evidence:
+    usual = max(128, min(4000, (1 << 19) // math.prod(model.event_shape)))
+    real, others = _rows(model, data), None if held_out is None else _rows(model, held_out)
+    samples = _rows(model, sample(model, count or usual, seed=seed, distributed=False))
+    sets = [real, samples, *([] if others is None else [others])]
+    frames = [rows.frame for rows in sets if rows.frame is not None]
+    if model.labels and model.labels.column and len(frames) == len(sets):
+        name = model.labels.column[0]
+        if all(name in frame for frame in frames):
+            labels = pd.concat([frame[[name]].astype(object).map(lambda value: str(plain(value))) for frame in frames])
+            bits = torch.from_numpy(Schema.of(labels, {name: "category"}).values(labels)).split(list(map(len, frames)))
+            sets = [
+                replace(rows, points=torch.cat([rows.points, more], 1)) for rows, more in zip(sets, bits, strict=True)
+            ]
+        else:
+            sets = [
+                replace(rows, frame=frame.drop(columns=name, errors="ignore"))
+                for rows, frame in zip(sets, frames, strict=True)
+            ]
+    return Evidence(sets[0], sets[1], None if others is None else sets[2])
+
+
+def _rows(model: Model, data: Any) -> Rows:
+    data, frame, places = opened(data, model.schema), None, None
+    if isinstance(data, ImageFolder):
+        if len(model.event_shape) != 3:
+            raise InputError("data is a folder of images, and the model is not of images; give the model's own data")
+        if len(data) * math.prod(model.event_shape) > _MOST_IMAGE_NUMBERS:
+            raise InputError(f"an audit holds at most {_MOST_IMAGE_NUMBERS:,} pixel values; give a part of the images")
+        data, places = data.resized(model.event_shape).read(torch.arange(len(data))), [file.name for file in data.files]
+    elif is_frame(data) and model.schema is not None:
+        wanted = [str(name) for name in model.schema.names]
+        if model.labels and model.labels.column:
+            wanted.insert(model.labels.column[1], str(model.labels.column[0]))
+        names = {str(name): name for name in data.columns}
+        frame, places = data[[names[name] for name in wanted if name in names]], data.index
+    given = model.as_points(data)
+    if frame is None and model.schema is not None:
+        frame = model.schema.frame(given)
+    return Rows(
+        model, given, flat(given).detach().cpu().to(torch.promote_types(given.dtype, torch.float32)), frame, places
+    )

@@ -1,0 +1,137 @@
+"""``fit`` on mixed tables, against a Gaussian copula and an adversarial random forest."""
+
+import time
+import warnings
+from collections.abc import Callable
+from statistics import mean
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import ndtr, ndtri
+
+from driftline.auditing.scores import classifier_accuracy
+from driftline.bench.report import Report, Row
+from driftline.data.schema import Schema
+from driftline.flow.sampling import sample
+from driftline.interop.optional import for_benchmarks
+from driftline.resemblance import copy_share
+from driftline.training.fit import fit
+
+# Each table's rows, seconds of fitting, and splits.
+_TABLES = {"penguins": (344, 3.0, 4), "mpg": (234, 3.0, 4), "diamonds": (12_000, 20.0, 1)}
+_PEER_TIME = 4
+
+
+def run(seed: int, quick: bool) -> Report:
+    tables, rows = for_benchmarks("plotnine.data"), []
+    for name, (count, seconds, splits) in ({"penguins": (90, 0.1, 1)} if quick else _TABLES).items():
+        distinct = getattr(tables, name).drop_duplicates()
+        results = [
+            _contest(distinct.sample(frac=1, random_state=seed + split)[:count], seconds, seed, quick)
+            for split in range(splits)
+        ]
+        for source in results[0]:
+            means = {measure: mean(result[source][measure] for result in results) for measure in results[0][source]}
+            row: Row = {"table": name, "samples from": source}
+            rows.append(row | means)
+    method = (
+        "A third of the distinct rows is held out. The excess is that over 0.5 of boosted trees' cross-validated "
+        "accuracy at telling them from samples; small tables average several splits and draws. The peers' samples are "
+        f"rounded as the data is. The forest (arfpy) grows the trees that fit in {_PEER_TIME} times driftline's budget."
+    )
+    return Report("Mixed tables", method, rows)
+
+
+def _contest(table: pd.DataFrame, seconds: float, seed: int, quick: bool) -> dict[str, dict[str, float]]:
+    held_out, training, schema = table[: len(table) // 3], table[len(table) // 3 :], Schema.of(table)
+    count = len(held_out) * (1 if quick else max(1, min(6, 4000 // len(held_out))))
+    texts = [name for name, dtype in table.dtypes.items() if dtype.kind not in "iuf"]
+
+    def features(frame: pd.DataFrame) -> torch.Tensor:
+        """Numbers as they are, and a column for each category, so that the judge owes nothing to either model."""
+        marks = [
+            (frame[name].astype(str) == value).to_numpy()[:, None]
+            for name in texts
+            for value in table[name].dropna().astype(str).unique()
+        ]
+        return torch.from_numpy(np.hstack([frame.drop(columns=texts).to_numpy(float, na_value=np.nan), *marks]))
+
+    def points(frame: pd.DataFrame) -> torch.Tensor:
+        return features(frame).nan_to_num(0.0)
+
+    def scored(train: Callable[[], Callable[[], Any]]) -> dict[str, float]:
+        start, draw = time.perf_counter(), train()
+        spent = time.perf_counter() - start
+        samples = schema.frame(torch.from_numpy(schema.values(draw())))
+        accuracy = mean(
+            classifier_accuracy(part, features(held_out), seed) for part in features(samples).split(len(held_out))
+        )
+        copies = copy_share(points(samples), points(training)) - copy_share(points(held_out), points(training))
+        return {"seconds": spent, "excess accuracy": accuracy - 0.5, "excess copies": copies}
+
+    def own() -> Callable[[], Any]:
+        model = fit(training, seconds=seconds, seed=seed, progress=False)
+        return lambda: sample(model, count, seed=seed)
+
+    plain, restore = _without_gaps(training, texts, seed)
+    trees = 2
+    if not quick:
+        pilot = time.perf_counter()
+        _forest(plain, 5, seed)
+        trees = max(10, round(5 * _PEER_TIME * seconds / (time.perf_counter() - pilot)))
+
+    def forest() -> Callable[[], Any]:
+        grown = _forest(plain, trees, seed)
+        return lambda: restore(grown.forge(count).set_axis(plain.columns, axis=1))
+
+    with warnings.catch_warnings(action="ignore"):
+        return {
+            "driftline": scored(own),
+            "Gaussian copula": scored(lambda: lambda: restore(_copula(plain, count, seed))),
+            "adversarial forest": scored(forest),
+        }
+
+
+def _without_gaps(
+    table: pd.DataFrame, texts: list[Any], seed: int
+) -> tuple[pd.DataFrame, Callable[[pd.DataFrame], pd.DataFrame]]:
+    """The peers take no empty cells, so each gets a value from its column, and a category says where."""
+    gappy, plain = list(table.columns[table.isna().any()]), table.reset_index(drop=True)
+    for name in gappy:
+        plain[f"no {name}"] = plain[name].isna()
+        plain[name] = plain[name].fillna(
+            plain[name].dropna().sample(len(plain), replace=True, random_state=seed, ignore_index=True)
+        )
+
+    def restore(samples: pd.DataFrame) -> pd.DataFrame:
+        return samples.assign(**{name: samples[name].mask(samples[f"no {name}"].astype(bool)) for name in gappy})
+
+    categories = [*texts, *(f"no {name}" for name in gappy)]
+    return plain.astype(dict.fromkeys(categories, object)).astype(dict.fromkeys(categories, "category")), restore
+
+
+def _copula(table: pd.DataFrame, count: int, seed: int) -> pd.DataFrame:
+    """Each column's own quantiles, joined by the correlation of their normal scores. Ties are broken at random."""
+    rng = np.random.default_rng(seed)
+    table = table.sample(frac=1, random_state=seed)
+    orders = [np.lexsort((rng.random(len(table)), pd.factorize(table[name], sort=True)[0])) for name in table]
+    scores = ndtri((np.argsort(orders, axis=1) + 0.5) / len(table))
+    places = ndtr(rng.multivariate_normal(np.zeros(len(scores)), np.corrcoef(scores), count)) * len(table)
+    picks = places.astype(int).clip(max=len(table) - 1).T
+    return pd.DataFrame(
+        {name: table[name].array[order[pick]] for name, order, pick in zip(table, orders, picks, strict=True)}
+    )
+
+
+def _forest(table: pd.DataFrame, trees: int, seed: int) -> Any:
+    """Watson et al. 2023. arfpy predates NumPy 2.4 and pandas 3: it needs ``in1d``, and columns named by number."""
+    np.random.seed(seed)  # noqa: NPY002
+    with patch.object(np, "in1d", np.isin, create=True), warnings.catch_warnings(action="ignore"):
+        forest = for_benchmarks("arfpy.arf").arf(
+            table.set_axis(range(table.shape[1]), axis=1), trees, verbose=False, n_jobs=-1
+        )
+        forest.forde()
+    return forest

@@ -1,0 +1,42 @@
+"""``driftline audit``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from driftline.cli.options import ModelSource, Seed, Sheet
+from driftline.cli.output import check_output, printable, say
+from driftline.errors import InputError
+
+
+def audit(
+    source: ModelSource,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="The file or the folder that the model was fitted to.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT", help="The .html page; its figures go beside it as .json.")
+    ] = Path("audit.html"),
+    held_out: Annotated[Path | None, typer.Option(metavar="DATA", help="Real rows that the model never saw.")] = None,
+    n: Annotated[int | None, typer.Option("-n", metavar="N", help="How many samples to draw. [default: 4000]")] = None,
+    sheet: Sheet = None,
+    seed: Seed = 0,
+) -> None:
+    """Report whether a model's samples are realistic and new."""
+    check_output(output, (".html", ".json"))
+    figures = output if output.suffix.lower() == ".json" else output.with_suffix(".json")
+    check_output(figures, (".json",))
+    if figures.exists():
+        with figures.open("rb") as file:
+            if not file.read(64).startswith(b'{\n "library": "driftline",\n "verdict"'):
+                raise InputError(f'cannot write "{figures}": it exists and is not an audit; choose another name')
+
+    import driftline as dl
+    from driftline.data.sources import opened
+
+    model = dl.load(source)
+    real, others = (opened(path, model.schema, sheet) for path in (data, held_out))
+    report = dl.audit(model, real, held_out=others, n=n, seed=seed)
+    for path in (written := list(dict.fromkeys([output, figures]))):
+        report.save(path)
+    typer.echo(printable(str(report)))
+    say(f"Wrote {' and '.join(map(str, written))}.")

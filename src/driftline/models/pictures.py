@@ -1,0 +1,28 @@
+"""A model's samples as pictures."""
+
+import torch
+from torch import Tensor
+
+from driftline.data.images import is_image
+from driftline.models.base import Model
+from driftline.pixels import channels_first, image_shape
+
+
+def pixel_range(model: Model) -> tuple[float, float] | None:
+    """The values of black and of white, if the model's data is images that a PNG file can hold."""
+    if len(model.event_shape) not in (2, 3) or not is_image(image_shape(model.event_shape)):
+        return None
+    if model.pixel_step is not None:
+        return -1.0, 1.0
+    if model.transform is None or model.transform.limits is None:
+        return None
+    spread = model.transform.centre + torch.tensor([[-3], [3]], device=model.device) * model.transform.scale
+    low, high = model.transform.limits.where(model.transform.limits.isfinite(), spread)
+    return float(low.min()), float(high.max())
+
+
+def as_pictures(model: Model, images: Tensor) -> Tensor:
+    """``(batch, channels, height, width)`` in [-1, 1]."""
+    black, white = pixel_range(model) or (-1, 1)
+    scaled = images if (black, white) == (-1, 1) else (images.float() - black) * (2 / ((white - black) or 1)) - 1
+    return channels_first(scaled)
