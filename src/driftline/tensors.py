@@ -152,3 +152,8 @@ def is_tracked(tensor: Tensor) -> bool:
 def is_transformed(tensor: Tensor) -> bool:
     """Whether forward mode or a ``torch.func`` transform is following this tensor."""
     return torch.func.debug_unwrap(tensor) is not tensor or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def with_tuples(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings as they were before JSON made lists of their shapes."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}

@@ -123,7 +123,8 @@ def gather_evidence(model: Model, data: Any, held_out: Any, count: int | None, s
 
 
 def _rows(model: Model, data: Any) -> Rows:
-    data, frame, places = opened(data, model.schema), None, None
+    data, frame = opened(data, model.schema), None
+    places: Any = None
     if isinstance(data, ImageFolder):
         if len(model.event_shape) != 3:
             raise InputError("data is a folder of images, and the model is not of images; give the model's own data")

@@ -30,7 +30,7 @@ class Binned:
             starts = np.unique(known)
             edges = (starts[1:] + starts[:-1]) / 2
             if len(starts) > count:
-                even = np.linspace(*np.quantile(known, [0.005, 0.995]), count + 1)
+                even = np.linspace(np.quantile(known, 0.005), np.quantile(known, 0.995), count + 1)
                 starts = np.unique((np.quantile(known, np.linspace(0, 1, count + 1)) if equal_shares else even)[:-1])
                 edges = starts[1:]
             labels, bins = [_label(start, real) for start in starts], np.searchsorted(edges, values, "right")

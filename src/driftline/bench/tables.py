@@ -21,7 +21,7 @@ from driftline.resemblance import copy_share
 from driftline.training.fit import fit
 
 # Each table's rows, seconds of fitting, and splits.
-_TABLES = {"penguins": (344, 3.0, 4), "mpg": (234, 3.0, 4), "diamonds": (12_000, 20.0, 1)}
+_TABLES = {"penguins": (344, 3.0, 3), "mpg": (234, 3.0, 3), "txhousing": (9000, 15.0, 1), "diamonds": (9000, 15.0, 1)}
 _PEER_TIME = 4
 
 

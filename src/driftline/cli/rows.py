@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -149,7 +149,7 @@ def _open(source: str, data: Path, output: Path, latent: bool = False) -> tuple[
     schema = _floats(model.schema.coordinates) if latent and model.schema else model.schema
     named = schema is not None and data.suffix.lower() != ".npy"
     table = read_data(data, list(map(str, schema.names)) if schema and named else None, text_columns(schema))
-    rows = (schema or _floats(tuple(table.columns))).values(table) if is_frame(table) else table
+    rows: Any = (schema or _floats(tuple(table.columns))).values(table) if is_frame(table) else table
     # A table has a column even where the model's points are single numbers.
     return model, model.as_points(rows[:, 0] if not model.event_shape and rows.shape[1:] == (1,) else rows)
 

@@ -73,10 +73,17 @@ class Quantity(Column):
             return np.hstack([np.where(empty, self.stand_in, values), empty])
         if empty.any():
             raise InputError(
-                f'column "{self.name}", row {cells.index[empty.argmax()]}: the cell is empty, which none was in the '
-                "model's data; fill it in or drop the row"
+                f'column "{self.name}", row {cells.index[int(empty.argmax())]}: the cell is empty, which none was in '
+                "the model's data; fill it in or drop the row"
             )
         return values
+
+    def _refuse(self, cells: "pd.Series[Any]", unread: npt.NDArray[np.bool_], expected: str) -> None:
+        if len(bad := cells[unread & cells.notna().to_numpy()]):
+            raise InputError(
+                f'column "{self.name}", row {bad.index[0]}: "{str(bad.iloc[0])[:40]}" is not {expected}; correct it or '
+                "leave it empty"
+            )
 
     def decode(self, values: Matrix) -> "pd.Series[Any]":
         if self.stand_in is None:
@@ -98,11 +105,7 @@ class Number(Quantity):
             cells = cells.map(lambda cell: {"true": 1, "false": 0}.get(str(cell).lower(), cell))
         numbers = cells.dt.total_seconds() if cells.dtype.kind == "m" else pd.to_numeric(cells, errors="coerce")
         values = numbers.to_numpy(np.float64, na_value=np.nan)
-        if (bad := ~np.isfinite(values) & cells.notna().to_numpy()).any():
-            raise InputError(
-                f'column "{self.name}", row {cells.index[bad.argmax()]}: "{str(cells.iloc[bad.argmax()])[:40]}" is not '
-                "a finite number; correct it or leave it empty"
-            )
+        self._refuse(cells, ~np.isfinite(values), "a finite number")
         return values[:, None]
 
     def _cells(self, values: Matrix, empty: npt.NDArray[np.bool_]) -> "pd.Series[Any]":
@@ -111,7 +114,8 @@ class Number(Quantity):
         numbers, dtype = values[:, 0], pd.api.types.pandas_dtype(self.dtype)
         if self.decimals is not None:
             numbers = (numbers * 10.0**self.decimals / self.step).round() * self.step / 10.0**self.decimals + 0.0
-        if (kind := np.dtype(getattr(dtype, "numpy_dtype", dtype))).kind in "biu":
+        kind: Any = getattr(dtype, "numpy_dtype", dtype)
+        if kind.kind in "biu":
             # A value just past the type's range would wrap around.
             low, high = (0, 1) if kind.kind == "b" else (np.iinfo(kind).min, np.iinfo(kind).max)
             numbers = numbers.round().clip(low, np.nextafter(high + 1.0, 0)).astype(kind if high > 1 else "u1")
@@ -153,12 +157,10 @@ class Date(Quantity):
         stamps = cells
         if cells.dtype.kind != "M":
             form = self.form if self.form not in (None, "date") else "ISO8601"
-            stamps = pd.to_datetime(cells, format=form, errors="coerce", utc=True)
-            if (bad := (stamps.isna() & cells.notna()).to_numpy()).any():
-                raise InputError(
-                    f'column "{self.name}", row {cells.index[bad.argmax()]}: "{str(cells.iloc[bad.argmax()])[:40]}" is '
-                    f"not a date of the form {form}; correct it or leave it empty"
-                )
+            # Parsing is slow, and dates repeat.
+            places, distinct = pd.factorize(cells, use_na_sentinel=False)
+            stamps = pd.Series(pd.to_datetime(distinct, format=form, errors="coerce", utc=True)[places])
+            self._refuse(cells, stamps.isna().to_numpy(), f"a date of the form {form}")
         return (stamps.dt.tz_localize(None) if stamps.dt.tz else stamps).to_numpy("datetime64[us]")
 
     def measure(self, cells: "pd.Series[Any]") -> Matrix:
@@ -182,7 +184,6 @@ class Date(Quantity):
             return cells.dt.date.astype(dtype).where(~empty, None)
         if self.form is not None:
             form = "%Y-%m-%dT%H:%M:%S" + ".%f" * (self.tick % 10**6 > 0) if self.form == "ISO8601" else self.form
-            # Formatting is slow, and dates repeat.
             places, distinct = pd.factorize(cells.dt.tz_localize("UTC"), use_na_sentinel=False)
             return pd.Series(pd.DatetimeIndex(distinct).strftime(form)[places]).astype(dtype)
         if (zone := getattr(dtype, "tz", None)) is not None:
@@ -217,9 +218,9 @@ class Category(Column):
         import pandas as pd
 
         places, distinct = pd.factorize(cells, use_na_sentinel=False)
-        known = {str(value): code for value, code in zip(self.values, self.codes, strict=True)}
-        known |= dict(zip(self.values, self.codes, strict=True))  # type: ignore[arg-type]
-        codes = np.array([known.get(value, known.get(str(value), -1)) for value in map(plain, distinct)], int)  # type: ignore[arg-type]
+        known: dict[Value, int] = {str(value): code for value, code in zip(self.values, self.codes, strict=True)}
+        known |= dict(zip(self.values, self.codes, strict=True))
+        codes = np.array([known.get(value, known.get(str(value), -1)) for value in map(plain, distinct)], np.int64)
         # Half a bit is what the model can never give.
         return np.where(codes[:, None] < 0, 0.5, codes[:, None] >> np.arange(self.bits)[::-1] & 1)[places]
 

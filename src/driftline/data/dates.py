@@ -35,12 +35,12 @@ def date_form(name: Name, texts: "pd.Index[Any]") -> str | None:
         forms.append("ISO8601")
     some = texts[:: -(-len(texts) // _MOST_TRIED)]
     read = {form: pd.to_datetime(some, format=form, errors="coerce", utc=True) for form in forms}
-    counts = {form: int(stamps.notna().sum()) for form, stamps in read.items()}
+    counts = {form: len(stamps.dropna()) for form, stamps in read.items()}
     best = [form for form in forms if counts[form] == max(counts.values()) and 2 * counts[form] >= len(some)]
     for other in best[1:]:
         if not read[other].equals(read[best[0]]):
             raise InputError(
-                f'column "{name}": "{some[(read[other] != read[best[0]]).argmax()]}" could have the day or the month '
+                f'column "{name}": "{some[read[other] != read[best[0]]][0]}" could have the day or the month '
                 f'first; give its kind as "date:{best[0]}" or "date:{other}" (--kind, or kinds= in Python)'
             )
     return best[0] if best else None

@@ -91,7 +91,7 @@ def _infer(name: Name, cells: "pd.Series[Any]", kind: str | None, keep_numbers: 
 def _number(name: Name, cells: "pd.Series[Any]") -> Number:
     column = Number(name, str(cells.dtype) if cells.dtype.kind in "biufm" else "float64")
     values = column.measure(cells.dropna())[:, 0]
-    given = np.float32 if cells.dtype.kind == "f" and cells.dtype.itemsize <= 4 else np.float64
+    given = np.float32 if str(cells.dtype).lower() in ("float16", "float32") else np.float64
 
     def holds(some: Matrix, decimals: int) -> bool:
         return bool((some.round(decimals).astype(given) == some).all())

@@ -1,5 +1,6 @@
 """From the text of a file's cells to columns of numbers or of text."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,9 @@ def _text(cells: pa.ChunkedArray) -> "pd.Series[Any]":
     cells = _without(cells, [""] if codes else _EMPTY_TEXT)
     if _any(pc.starts_with(cells, "'")):
         cells = pc.replace_substring_regex(cells, r"^'('*[=+\-@])", r"\1")
+    if pc.all(pc.string_is_ascii(cells)).as_py() is False:
+        # An accent may be part of its letter, or follow it.
+        return cells.to_pandas().str.normalize("NFC")
     return cells.to_pandas()
 
 
@@ -68,6 +72,7 @@ def _numeric_text(name: str, original: pa.ChunkedArray, lines: Lines) -> pa.Chun
     try:
         values = cells.cast(pa.float64())
     except pa.ArrowInvalid:
+        cells = _without_unit(cells)
         # A column of text is told by its first cells, which spares searching the rest.
         if not _any(pc.match_substring_regex(cells.drop_null()[:1000], r"^\W*\d[\d\W]*([eE][+-]?\d+)?$")):
             return None
@@ -77,10 +82,10 @@ def _numeric_text(name: str, original: pa.ChunkedArray, lines: Lines) -> pa.Chun
         )
         stray = pc.invert(pc.or_(*(pc.match_substring_regex(cells, pattern) for pattern in _PATTERNS.values())))
     else:
-        padded = pc.match_substring_regex(cells.filter(pc.starts_with(cells, "0")), r"^0\d+$")
-        too_long = pc.max(pc.abs(values)).as_py() > 2**53 and pc.all(pc.utf8_is_digit(cells)).as_py()
         # A number would lose a code's leading zeros, or its last digits.
-        if too_long or (_any(padded) and pc.all(pc.utf8_is_digit(cells)).as_py()):
+        if pc.all(pc.ascii_is_decimal(cells)).as_py() and (
+            pc.max(values).as_py() > 2**53 or _any(pc.and_(pc.starts_with(cells, "0"), pc.not_equal(cells, "0")))
+        ):
             return None
         stray = pc.invert(pc.is_finite(values))
     if not _any(stray):
@@ -94,8 +99,16 @@ def _numeric_text(name: str, original: pa.ChunkedArray, lines: Lines) -> pa.Chun
     index = pc.index(stray, True).as_py()
     remedy = "correct it, leave it empty, or read the column as a category with --kind"
     if index == 0 and len(strays) == 1:
-        remedy = "if that row is a second header row, remove it"
+        remedy = "correct it or, if that row is a second header row, remove it"
     raise InputError(f'column "{name}", row {lines[index]}: "{original[index].as_py()[:40]}" is not a number; {remedy}')
+
+
+def _without_unit(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Many measurements that all end in one unit, such as ``39.1 mm``, as bare numbers."""
+    found = re.fullmatch(r"[+-]?[\d.,]+\s*([^\W\d]{1,3}(/\w{1,3})?|°\w?)", cells.drop_null()[0].as_py())
+    if not found or not pc.all(pc.ends_with(cells, found[1])).as_py() or len(cells.unique()) <= _MOST_CODES:
+        return cells
+    return pc.utf8_rtrim_whitespace(pc.utf8_slice_codeunits(cells, 0, -len(found[1])))
 
 
 def _decimal_marks(cells: pa.ChunkedArray) -> set[str]:

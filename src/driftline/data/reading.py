@@ -119,6 +119,8 @@ def _read_workbook(path: Path, columns: list[str] | None, text: IsText, sheet: s
     except CalamineError as error:
         raise InputError(f'cannot read "{path}": it is not a whole, unlocked workbook; save it again') from error
     filled = [name for name, cells in sheets.items() if cells.height > 1]
+    # Beside a table, a sheet of one column is its notes.
+    filled = [name for name in filled if sheets[name].width > 1] or filled
     if len(filled) != 1:
         fault = f"data on the sheets {', '.join(filled)}; choose one with --sheet" if filled else "no rows; add some"
         raise InputError(f'"{path}" has {fault}')

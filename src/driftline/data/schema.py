@@ -11,7 +11,7 @@ from torch import Tensor
 
 from driftline.data.columns import KINDS, Category, Column, Matrix, Name, Number, Quantity
 from driftline.errors import InputError
-from driftline.tensors import as_rows
+from driftline.tensors import as_rows, with_tuples
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,10 +45,7 @@ class Schema:
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         if "names" in settings:  # Format 1 had only numbers.
             return cls(tuple(map(Number, settings["names"], settings["dtypes"])))
-        columns = (
-            KINDS[kind](**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
-            for kind, fields in settings["columns"]
-        )
+        columns = (KINDS[kind](**with_tuples(fields)) for kind, fields in settings["columns"])
         return cls(tuple(columns), tuple(map(tuple, settings["omitted"])))
 
     def settings(self) -> dict[str, Any]:

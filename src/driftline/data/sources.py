@@ -27,6 +27,7 @@ from driftline.tensors import as_rows, as_tensor, fixed_subset
 MOST_DIMENSIONS = 1 << 20
 _MOST_NUMBERS_SURVEYED = 1 << 22
 _LEAST_ROWS_SURVEYED = 256
+_MOST_ROWS_SURVEYED = 100_000
 _MOST_ITEMS_SURVEYED = 50_000
 
 Reader = Callable[[Tensor], tuple[Tensor, Tensor | None]]
@@ -133,12 +134,12 @@ def _source(
     return Source(count, read, surveyed, *read(surveyed), classes, **rest)
 
 
-def _surveyed(count: int, shape: tuple[int, ...], most: int | None = None) -> Tensor:
+def _surveyed(count: int, shape: tuple[int, ...], most: int = _MOST_ROWS_SURVEYED) -> Tensor:
     if (size := math.prod(shape)) > MOST_DIMENSIONS:
         raise InputError(
             f"each row of data has {size:,} numbers, and the limit is {MOST_DIMENSIONS:,}; make it smaller"
         )
-    wanted = min(most or count, max(_LEAST_ROWS_SURVEYED, _MOST_NUMBERS_SURVEYED // max(size, 1)))
+    wanted = min(most, max(_LEAST_ROWS_SURVEYED, _MOST_NUMBERS_SURVEYED // max(size, 1)))
     return torch.arange(count) if wanted >= count else fixed_subset(count, wanted).sort().values
 
 

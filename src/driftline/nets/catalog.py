@@ -9,13 +9,14 @@ from driftline.nets.base import Network
 from driftline.nets.mlp import MLP, Architecture
 from driftline.nets.own import Own
 from driftline.nets.unet import UNet, UNetArchitecture
+from driftline.tensors import with_tuples
 
 
 def build_network(
     settings: dict[str, Any], moments: Moments, seed: int = 0, module: nn.Module | None = None
 ) -> Network:
     """An untrained network, on the device of ``moments``. The kind ``"own"`` needs its ``module``."""
-    sizes: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
+    sizes = with_tuples(settings)
     network: Network
     match sizes.pop("kind"):
         case "mlp":

@@ -66,7 +66,7 @@ class HeldOutCheck:
         return step >= _LEAST_STEPS and halfway - last <= self._course.pace.least_gain * (first - last)
 
     def update(self, network: nn.Module, step: int, annealed: bool = False) -> None:
-        """Check these weights. Those at the end of the learning-rate decay win a close call."""
+        """Check these weights. Later ones win a close call, above all at the end of the learning-rate decay."""
         losses, record = self._losses(network), self.record
         # One outlying row can have a huge loss under a sound network.
         if not losses.isfinite().all() or losses.median() > _BLOWN_UP * self._typical > 0:
@@ -74,7 +74,7 @@ class HeldOutCheck:
         excess = losses - self.lowest
         margin, recent_best = 2 * excess.std(correction=0) / len(excess) ** 0.5, step < 2 * record.best_step
         slack = self._course.pace.slack * (record.history[0][1] - record.history[-1][1])
-        good = excess.mean() < slack + (margin if annealed and recent_best else 0)
+        good = excess.mean() < slack + (margin if annealed and recent_best else margin / 2)
         copying = good and self._agreed(torch.tensor(self._course.excess_copies(network, step))) > _MOST_EXCESS_COPIES
         if good and not copying:
             self.kept.load_state_dict(network.state_dict())

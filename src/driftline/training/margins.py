@@ -17,10 +17,8 @@ from driftline.data.survey import in_linear_relation
 from driftline.flow.sampling import sample_batches
 from driftline.models.fitted import Fitted
 from driftline.resemblance import distinct_rows
-from driftline.tensors import fixed_subset
 
 CALLS = 16
-_MOST_ROWS = 100_000
 _FEW_VALUES = 16
 _LEAST_REPEATS = 8
 _MOST_REPEATED_VALUES = 200
@@ -35,7 +33,7 @@ def sample_count(dimension: int) -> int:
 
 def match_margins(model: Fitted, source: Source) -> None:
     assert source.schema is not None
-    rows = source.sample[fixed_subset(len(source.sample), _MOST_ROWS).to(model.device)]
+    rows = source.sample
     bare = copy.copy(model)
     bare.transform, bare.schema = None, None  # type: ignore[assignment]
     drawn = torch.cat(list(sample_batches(bare, sample_count(rows.shape[1]), seed=0, calls=CALLS, distributed=False)))
