@@ -66,7 +66,7 @@ def test_quantities_keep_their_precision_bounds_and_tails(case):
         assert samples[name].equals(samples[name].round(decimals))
         assert stats.ks_2samp(samples[name].dropna(), data[name].dropna(), method="asymp").statistic < 0.06, name
     assert samples.share.between(0, 1).all() and samples.income.between(0, 2 * data.income.max()).all()
-    assert (samples.joined.dt.dayofweek == 0).all() and samples.joined.between(*data.joined.agg(["min", "max"])).all()
+    assert (samples.joined.dt.day_of_week == 0).all() and samples.joined.between(*data.joined.agg(["min", "max"])).all()
     assert pd.to_datetime(samples.seen, format="%d/%m/%Y %H:%M").between("2024-03-01", "2024-05-11").all()
 
 

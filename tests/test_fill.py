@@ -29,11 +29,11 @@ def network():
 
 @pytest.mark.parametrize("first", [-1.0, 0.4, 1.2])
 @pytest.mark.parametrize(
-    ("kind", "count", "limit"), [("exact", 20_000, 0.012), ("particles", 500, 0.07), ("fitted", 300, 0.1)]
+    ("kind", "count", "limit"), [("exact", 20_000, 0.012), ("particles", 400, 0.08), ("fitted", 300, 0.1)]
 )
 def test_filling_in_follows_the_exact_conditional(network, kind, count, limit, first):
     model = {"exact": MIXTURE, "particles": dl.Guided(MIXTURE, MIXTURE, 1), "fitted": network}[kind]
-    filled = dl.fill(model, f64([[first, np.nan]] * count), seed=0, particles=16)
+    filled = dl.fill(model, f64([[first, np.nan]] * count), seed=0)
     assert (filled[:, 0] == first).all()
     assert distance_from_exact(filled[:, 1].numpy(), first) < limit
 

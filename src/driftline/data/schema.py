@@ -64,6 +64,10 @@ class Schema:
         )
 
     @property
+    def is_mixed(self) -> bool:
+        return self.coordinates != self.names
+
+    @property
     def gaps(self) -> Tensor | None:
         """For each coordinate, the index of the one that says whether its cell is empty, or -1."""
         marks = torch.full((len(self.coordinates),), -1)

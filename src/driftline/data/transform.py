@@ -101,6 +101,11 @@ class ColumnTransform:
         if self.knots is not None:
             half = 0 if lengths is None else lengths / 2
             (low, slope), (high, _) = (_through(middles + sign * half, self.knots.flip(0)) for sign in (-1, 1))
+            if lengths is not None and self.longest_cell is not None:
+                # The map adds to a long cell the thin fringes of the network's mass, which are no place to draw from.
+                inner = low.maximum(middles - half), high.minimum(middles + half)
+                trimmed = (lengths >= self.longest_cell / 2) & (inner[1] - inner[0] > half)
+                low, high = inner[0].where(trimmed, low), inner[1].where(trimmed, high)
             middles, lengths, slopes = (low + high) / 2, None if lengths is None else high - low, slopes * slope
         volumes = slopes if lengths is None else lengths.where(lengths > 0, slopes)
         if empty is not None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FILL_NOISE, _CELL_NOISE = 8, 9
-_PARTICLES = 64
+_PARTICLES = 32
 # Past this, one particle takes all the weight, so more would only cost time.
 _MOST_DIMENSIONS_FOR_PARTICLES = 128
 
@@ -47,7 +47,7 @@ def fill(
         x: ``(batch, *event)`` in the user's units, or a data frame, in which whole columns may be absent.
         label: As in ``sample``. By default it is the frame's own column of labels, if it has one.
         calls: The steps that each particle takes.
-        particles: How many each row has; 64 by default, and 1 above 128 dimensions. The error falls as they grow.
+        particles: How many each row has; 32 by default, and 1 above 128 dimensions. The error falls as they grow.
     """
     check_model(model)
     if model.leap_times(1) is not None:
@@ -104,8 +104,10 @@ def _known_values(model: Model, x: Points) -> tuple[Tensor, Tensor]:
 
 
 def _conditional(model: Model, y: Tensor, known: Tensor, rows: slice, seed: int, particles: int, calls: int) -> Tensor:
+    wanted = torch.ones(len(y), dtype=torch.bool)
+
     def draw(step: int, shape: tuple[int, ...]) -> Tensor:
-        return standard_noise(Gaussian(), seed, rows, shape, _FILL_NOISE, step).to(y.device)
+        return standard_noise(Gaussian(), seed, rows, shape, _FILL_NOISE, step)[wanted].to(y.device)
 
     inner, labels = (model.model, model.labels_of(rows)) if isinstance(model, Given) else (model, None)
     if isinstance(inner, GaussianMixture | Empirical) and not inner.spread_over_ranks:
@@ -120,6 +122,10 @@ def _conditional(model: Model, y: Tensor, known: Tensor, rows: slice, seed: int,
     require_gaussian(model.noise, "filling in with a network")
     dtype = torch.promote_types(model.dtype, torch.float32)
 
+    if isinstance(inner, Trained):
+        wanted = ~known.all(1).cpu()
+        labels = None if labels is None else labels[wanted]
+
     def denoise(x: Tensor, t: float) -> Tensor:
         points = x.to(dtype).reshape(*x.shape[:2], *model.event_shape)
         if isinstance(inner, Trained):
@@ -129,4 +135,5 @@ def _conditional(model: Model, y: Tensor, known: Tensor, rows: slice, seed: int,
         placed = model.from_row(rows.start)
         return torch.stack([placed.denoise(one, t) for one in points.unbind(1)], 1).reshape(x.shape).double()
 
-    return particle_conditional(model, denoise, y, known, draw, particles, calls)
+    rest = wanted.to(y.device)
+    return y.index_put((rest,), particle_conditional(model, denoise, y[rest], known[rest], draw, particles, calls))

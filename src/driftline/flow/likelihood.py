@@ -24,6 +24,8 @@ _DEFAULT_CALLS = 160
 _CALLS_FOR_THIN_DATA = 80
 # The probes' own noise is larger than the error of this many.
 _CALLS_FOR_PRETRAINED = 48
+# So is that of drawing from several cells.
+_CALLS_FOR_MIXED_TABLES = 56
 _DEQUANTISATIONS = 4
 _PROBE_NOISE, _CELL_NOISE = 2, 3
 
@@ -71,6 +73,8 @@ def log_likelihood(
     calls = None if getattr(model, "exact", False) else _DEFAULT_CALLS
     if isinstance(model, Model) and model.scales.pretrained and math.prod(model.event_shape) > _EXACT_DIMENSION:
         calls = _CALLS_FOR_PRETRAINED
+    elif isinstance(model, Model) and t is None and model.schema and model.schema.is_mixed and calls:
+        calls = _CALLS_FOR_MIXED_TABLES
     method = Method.of(model, {"seed": 0, **options}, default_calls=calls, default_tolerance=1e-6)
     if options.get("grid") is None and method.calls >= _CALLS_FOR_THIN_DATA:
         method = replace(method, grid=LogUniform())

@@ -192,10 +192,15 @@ class Model(ABC):
     def from_state(cls, state: storage.State, noise: Family, module: nn.Module | None = None) -> Self:
         """The inverse of :meth:`state`, given what is code and so was not saved."""
         model, settings = cls._from_state(state, noise, module), state.settings
-        model.schema = settings["schema"] and Schema.from_settings(settings["schema"])
-        if model.schema and (len(model.schema.coordinates),) != model.event_shape:
-            raise ValueError("schema")
-        model.labels = settings.get("labels") and Labels.from_settings(settings["labels"])
+        if settings["schema"] is not None:
+            model.schema = Schema.from_settings(settings["schema"])
+        if settings.get("labels") is not None:
+            model.labels = Labels.from_settings(settings["labels"])
+        classes, points = state.tensors.get("classes"), state.tensors.get("data", state.tensors.get("means"))
+        if (model.schema and (len(model.schema.coordinates),) != model.event_shape) or (
+            classes is not None and points is not None and len(classes) != len(points)
+        ):
+            raise ValueError("its parts differ in size")
         model.pixel_step = settings.get("pixel_step")
         return model
 

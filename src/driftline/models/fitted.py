@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from driftline.data.transform import Cells, ColumnTransform
-from driftline.errors import InputError
+from driftline.errors import InputError, positive_number
 from driftline.models.trained import Space, Trained
 from driftline.nets.base import Network
 from driftline.nets.catalog import build_network
@@ -80,6 +80,6 @@ class Fitted(Trained):
         settings, space = state.settings, Space.of(state)
         network = build_network(settings["network"], space.moments, module=module)
         network.load_state_dict(state.group("network"))
-        model = cls(network, settings["smoothing"], noise, space)
+        model = cls(network, positive_number(settings["smoothing"], "smoothing"), noise, space)
         model.training = settings["training"]
         return model

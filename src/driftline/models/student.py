@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from driftline.errors import InputError
+from driftline.errors import InputError, positive_number
 from driftline.models.trained import Space, Trained
 from driftline.moments import Moments
 from driftline.nets.catalog import build_network
@@ -55,10 +55,11 @@ class Student(Trained):
     @classmethod
     def _from_state(cls, state: State, noise: Family, module: nn.Module | None) -> Self:
         settings, space = state.settings, Space.of(state)
+        pauses = [positive_number(pause, "pause") for pause in settings["pauses"]]
         moments = in_units(space.moments, settings["unit"])
         flow_map = FlowMap(build_network(settings["network"], moments), moments).to(moments.mean.device)
         flow_map.load_state_dict(state.group("network"))
-        model = cls(flow_map, settings["unit"], settings["pauses"], Moments(**state.group("prior")), space)
+        model = cls(flow_map, settings["unit"], pauses, Moments(**state.group("prior")), space)
         model.training = settings["training"]
         return model
 
