@@ -193,3 +193,12 @@ def test_what_cannot_be_modelled_is_named(cells, kinds, message):
 def test_a_stated_form_settles_an_ambiguous_date():
     frame = pd.DataFrame({"a": ["01/02/2024", "01/05/2024"]})
     assert [Schema.of(frame, {"a": f"date:{form}"}).columns[0].unit for form in ("%d/%m/%Y", "%m/%d/%Y")] == ["M", "D"]
+
+
+def test_common_values_and_rare_categories_get_their_shares_even_from_a_poor_network():
+    rng = np.random.default_rng(0)
+    sizes = np.where(rng.random(4000) < 0.9, rng.normal(57, 3, 4000).round(), rng.normal(57, 3, 4000).round(1))
+    data = pd.DataFrame({"size": sizes, "kind": rng.choice(["usual", "rare"], 4000, p=[0.99, 0.01])})
+    samples = dl.sample(dl.fit(data, steps=20), 8000, seed=0)
+    assert (samples["size"] % 1 == 0).mean() == pytest.approx((sizes % 1 == 0).mean(), abs=0.04)
+    assert (samples.kind == "rare").mean() == pytest.approx((data.kind == "rare").mean(), abs=0.005)

@@ -21,7 +21,7 @@ from driftline.resemblance import copy_share
 from driftline.training.fit import fit
 
 # Each table's rows, seconds of fitting, and splits.
-_TABLES = {"penguins": (344, 3.0, 3), "mpg": (234, 3.0, 3), "txhousing": (9000, 15.0, 1), "diamonds": (9000, 15.0, 1)}
+_TABLES = {"penguins": (344, 3.0, 3), "mpg": (234, 3.0, 3), "txhousing": (9000, 10.0, 1), "diamonds": (9000, 10.0, 1)}
 _PEER_TIME = 4
 
 
@@ -40,7 +40,7 @@ def run(seed: int, quick: bool) -> Report:
     method = (
         "A third of the distinct rows is held out. The excess is that over 0.5 of boosted trees' cross-validated "
         "accuracy at telling them from samples; small tables average several splits and draws. The peers' samples are "
-        f"rounded as the data is. The forest (arfpy) grows the trees that fit in {_PEER_TIME} times driftline's budget."
+        f"rounded as the data is. The forest (arfpy) gets trees until it takes {_PEER_TIME} times as long as driftline."
     )
     return Report("Mixed tables", method, rows)
 
@@ -62,37 +62,31 @@ def _contest(table: pd.DataFrame, seconds: float, seed: int, quick: bool) -> dic
     def points(frame: pd.DataFrame) -> torch.Tensor:
         return features(frame).nan_to_num(0.0)
 
-    def scored(train: Callable[[], Callable[[], Any]]) -> dict[str, float]:
-        start, draw = time.perf_counter(), train()
-        spent = time.perf_counter() - start
-        samples = schema.frame(torch.from_numpy(schema.values(draw())))
-        accuracy = mean(
-            classifier_accuracy(part, features(held_out), seed) for part in features(samples).split(len(held_out))
-        )
+    def scored(spent: float, drawn: Any) -> dict[str, float]:
+        samples = schema.frame(torch.from_numpy(schema.values(drawn)))
+        draws = features(samples).split(len(held_out))
+        accuracy = mean(classifier_accuracy(part, features(held_out), seed) for part in draws)
         copies = copy_share(points(samples), points(training)) - copy_share(points(held_out), points(training))
         return {"seconds": spent, "excess accuracy": accuracy - 0.5, "excess copies": copies}
 
-    def own() -> Callable[[], Any]:
-        model = fit(training, seconds=seconds, seed=seed, progress=False)
-        return lambda: sample(model, count, seed=seed)
-
+    own, model = _timed(fit, training, seconds=seconds, seed=seed, progress=False)
     plain, restore = _without_gaps(training, texts, seed)
-    trees = 2
-    if not quick:
-        pilot = time.perf_counter()
-        _forest(plain, 5, seed)
-        trees = max(10, round(5 * _PEER_TIME * seconds / (time.perf_counter() - pilot)))
-
-    def forest() -> Callable[[], Any]:
-        grown = _forest(plain, trees, seed)
-        return lambda: restore(grown.forge(count).set_axis(plain.columns, axis=1))
-
+    joined, copula = _timed(_copula, plain, count, seed)
+    trees = 2 if quick else 10
+    while (grown := _timed(_forest, plain, trees, seed))[0] < _PEER_TIME * own and not quick:
+        trees = round(1.4 * trees * _PEER_TIME * own / grown[0])
     with warnings.catch_warnings(action="ignore"):
-        return {
-            "driftline": scored(own),
-            "Gaussian copula": scored(lambda: lambda: restore(_copula(plain, count, seed))),
-            "adversarial forest": scored(forest),
-        }
+        forged = grown[1].forge(count).set_axis(plain.columns, axis=1)
+    return {
+        "driftline": scored(own, sample(model, count, seed=seed)),
+        "Gaussian copula": scored(joined, restore(copula)),
+        "adversarial forest": scored(grown[0], restore(forged)),
+    }
+
+
+def _timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[float, Any]:
+    start, result = time.perf_counter(), work(*arguments, **options)
+    return time.perf_counter() - start, result
 
 
 def _without_gaps(

@@ -106,5 +106,6 @@ class UNet(Network):
                 hidden = down(pixel_unshuffle(hidden, 2))
         for block, up in zip(reversed(self.rising), [None, *reversed(self.up)], strict=True):
             hidden = block(hidden if up is None else skips.pop() + pixel_shuffle(up(hidden), 2), condition)
+        # Adam moves every weight of the last layer alike, so its many inputs are scaled down.
         output = pixel_shuffle(self.exit(hidden) * (2 / math.sqrt(9 * hidden.shape[1])) ** 0.5, patch)
         return laid_out(output[..., :height, :width].to(x.dtype), self.architecture.shape)

@@ -135,10 +135,8 @@ class Denoising(Course):
         return {"times": times.shares} if isinstance(times := self._objective.times, Adaptive) else {}
 
     def excess_copies(self, network: nn.Module, steps: int) -> float:
-        if (
-            steps * self.pace.batch_size / self._objective.repeats < _PASSES_TO_MEMORISE * self._source.count
-            or not self._whole
-        ):
+        passes = steps * self.pace.batch_size / self._objective.repeats / self._source.count
+        if passes < _PASSES_TO_MEMORISE or not self._whole:
             return 0.0
         training = self._source.sample[self._trained_on.to(self._source.sample.device)]
         if self._usual_copies is None:

@@ -96,10 +96,7 @@ def fit(
 
     with torch.inference_mode(False), torch.enable_grad():
         source = open_source(data, labels, device, kinds)
-        if source.schema is not None and not isinstance(kinds, Schema):
-            for name, reason in source.schema.omitted:
-                if name not in (kinds or {}):
-                    warnings.warn(f'column "{name}" is left out as {reason}; give it a kind to keep it', stacklevel=2)
+        _warn_of_omissions(source.schema, kinds)
         home, kind = source.sample.device, network_kind(network, source.sample, source.pixel_step is not None)
         mixed, own = uses_bfloat16(precision, home), network if isinstance(network, nn.Module) else None
         settings = kind, steps, seconds, seed, rate, mixed, family_name(noise), loss, isinstance(times, str) and times
@@ -116,10 +113,8 @@ def fit(
         model.training |= {"stopped_early": False, "interrupted": False}
         if not model.transform.scale.any():
             return model
-        on_drift, quantiles = (
-            loss == "drift" or not noise.affine,
-            quantile_function(times, recipe.scales, recipe.images),
-        )
+        on_drift = loss == "drift" or not noise.affine
+        quantiles = quantile_function(times, recipe.scales, recipe.images)
         objective = Objective(
             noise, on_drift, quantiles, weighting, recipe.smoothing, model.event_shape, 1 if recipe.images else 2
         )
@@ -132,6 +127,14 @@ def fit(
         if source.schema is not None:
             match_margins(model, source)
     return model
+
+
+def _warn_of_omissions(schema: Schema | None, kinds: Mapping[Any, str] | Schema | None) -> None:
+    """Whoever passes a whole schema has seen them already."""
+    if schema is not None and not isinstance(kinds, Schema):
+        for name, reason in schema.omitted:
+            if name not in (kinds or {}):
+                warnings.warn(f'column "{name}" is left out as {reason}; give it a kind to keep it', stacklevel=3)
 
 
 def _untrained(

@@ -91,9 +91,8 @@ class _Loop:
         with deferred_interrupt() as asked:
             while not self._finished and not check.overfitting:
                 due = checkpoint is not None and checkpoint.due
-                clock, interrupted, due = self._agreed(
-                    budget.clock_used(2 * self._check_seconds + self._closing_seconds), asked.is_set(), due
-                )
+                reserve = 2 * self._check_seconds + self._closing_seconds
+                clock, interrupted, due = self._agreed(budget.clock_used(reserve), asked.is_set(), due)
                 if budget.used(optimiser.steps, clock) >= 1:
                     interrupted = False
                     break

@@ -21,6 +21,7 @@ _LEAST_IMAGE_SIDE = 12
 _MOST_CHANNELS = 16
 _IMAGE_AXES = 32
 _ROWS_FOR_EACH_AXIS = 16
+_LEAST_ROWS_FOR_A_MEAN = 5
 
 
 def network_kind(network: str | nn.Module | None, rows: Tensor, pixels: bool = False) -> str:
@@ -94,12 +95,13 @@ class Recipe:
 
 
 def class_offsets(points: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """Each class's mean, less that of all flat ``points``."""
+    """Each class's mean, less that of all flat ``points``; 0 for a class so small that its mean would be a row."""
     # On the CPU the sum has a fixed order.
     sums = torch.zeros(classes, points.shape[1], dtype=points.dtype).index_add_(
         0, labels.cpu(), (points - points.mean(0)).cpu()
     )
-    return sums.to(points.device) / labels.bincount(minlength=classes).clamp(min=1)[:, None]
+    counts = labels.bincount(minlength=classes)[:, None]
+    return (sums.to(points.device) / counts).masked_fill(counts < _LEAST_ROWS_FOR_A_MEAN, 0)
 
 
 def fitting_moments(rows: Tensor, kind: str) -> Moments:
@@ -151,5 +153,6 @@ def pace_of(network: dict[str, Any], shape: tuple[int, ...], count: int, on_cpu:
         batch_size = (256 if count < 1000 else 1024 if dimension <= 16 else 512) * (1 if on_cpu else 4)
         rate = min(0.015, 2.0 / network["width"]) if "width" in network else 0.003
         return Pace(batch_size, rate, 8 if dimension <= 1024 else 1, slack, 0.01)
-    batch_size = max(8, min(64, (1 << 15) // math.prod(image_shape(shape)[1:]) // 2 * 2) if len(shape) < 4 else 8)
+    # Even, since a row may give a pair of examples.
+    batch_size = max(8, min(64, (1 << 15) // math.prod(image_shape(shape)[1:]) // 2 * 2))
     return Pace(batch_size * (1 if on_cpu else 4), 0.006 if network["kind"] == "unet" else 0.003, 1, slack, 0.03)
