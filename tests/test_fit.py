@@ -28,6 +28,8 @@ def test_the_measures_agree_with_a_tree_search():
     pool, label = stats.zscore(torch.cat([first, second]).numpy()), np.arange(1800) < 900
     votes = label[spatial.KDTree(pool).query(pool, 16)[1][:, 1:]].mean(1) > 0.5
     assert two_sample_accuracy(first, second) == (votes == label).mean()
+    faint = torch.cat([first, 1e-300 * first], 1), torch.cat([second, 0 * second], 1)
+    assert two_sample_accuracy(*faint) == (votes == label).mean()
     assert copy_share(first[:100] + 1e-9, first) == 1
 
 

@@ -7,10 +7,16 @@ from torch.nn.functional import pad
 from driftline.tensors import TILE, fixed_subset, row_groups, spans
 
 
+def standardised(rows: Tensor, reference: Tensor) -> Tensor:
+    """In float64 deviations of ``reference``, and 0 in the columns in which it does not vary."""
+    scale, centre = torch.std_mean(reference.double(), 0, correction=0)
+    return ((rows - centre) / scale).masked_fill((scale == 0) | (reference.amin(0) == reference.amax(0)), 0)
+
+
 def two_sample_accuracy(samples: Tensor, held_out: Tensor, neighbours: int = 15) -> float:
     """Leave-one-out accuracy of a nearest-neighbour vote between two sets of equal size; 0.5 is perfect."""
     pool = torch.cat([samples.double(), held_out.double()])
-    pool = ((pool - pool.mean(0)) / pool.std(0)).masked_fill(pool.amin(0) == pool.amax(0), 0)
+    pool = standardised(pool, pool)
     # Shuffled, so that ties between equal rows favour neither set.
     order = fixed_subset(len(pool), len(pool))
     pool, is_sample = pool[order], order < len(samples)
@@ -25,9 +31,7 @@ def two_sample_accuracy(samples: Tensor, held_out: Tensor, neighbours: int = 15)
 
 def nearest_two(rows: Tensor, others: Tensor, skip: int = 0) -> tuple[Tensor, Tensor]:
     """The distances and indices of each row's two nearest ``others``, after ``skip``, in their deviations."""
-    centre, scale = others.double().mean(0), others.double().std(0, correction=0)
-    scale = scale.masked_fill(others.amin(0) == others.amax(0), 0)
-    rows, others = (((points - centre) / scale).masked_fill(scale == 0, 0) for points in (rows, others))
+    rows, others = standardised(rows, others), standardised(others, others)
     lengths, count = others.square().sum(1), min(2 + skip, len(others))
     pieces = spans(len(rows), max(16, TILE // len(others)))
     index = torch.cat(

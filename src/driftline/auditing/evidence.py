@@ -21,6 +21,7 @@ from driftline.flow.sampling import sample
 from driftline.models.base import Model
 from driftline.models.pictures import as_pictures, pixel_range
 from driftline.moments import Moments
+from driftline.resemblance import standardised
 from driftline.tensors import fixed_subset, flat
 
 _MOST_FEATURES = 64
@@ -95,7 +96,7 @@ class Evidence:
         """Both sets of points, on their joint leading axes if they have too many coordinates to tell apart by."""
         pool = torch.cat([samples, reference]).double()
         if pool.shape[1] > 4 * _MOST_FEATURES:
-            pool = pool if self.real.names is None else ((pool - pool.mean(0)) / pool.std(0)).nan_to_num(0, 0, 0)
+            pool = pool if self.real.names is None else standardised(pool, pool)
             pool = pool @ Moments.of_points(pool).leading(_MOST_FEATURES).axes
         return pool[: len(samples)], pool[len(samples) :]
 

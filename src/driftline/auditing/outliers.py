@@ -11,7 +11,7 @@ from driftline.flow.likelihood import log_likelihood
 from driftline.models.base import Model
 from driftline.noise.standard import is_gaussian
 from driftline.random import standard_noise
-from driftline.resemblance import distinct_rows, nearest_two
+from driftline.resemblance import distinct_rows, nearest_two, standardised
 from driftline.tensors import fixed_subset, flat, spans
 
 _MOST_DIMENSIONS = 64
@@ -42,7 +42,7 @@ def least_likely(model: Model, seen: Evidence, count: int) -> dict[str, Any]:
         if dimension <= _MOST_DIMENSIONS:
             # A lone far row that the network has learnt denoises well, and is still unlikely.
             points = seen.real.points[index].double()
-            far = ((points - points.mean(0)) / points.std(0)).nan_to_num(0, 0, 0).norm(dim=1)
+            far = standardised(points, points).norm(dim=1)
             index = index[torch.cat([rank.argsort(descending=True)[:_MOST_SCORED] for rank in (scores, far)]).unique()]
             measure, scores = (
                 "log likelihood",

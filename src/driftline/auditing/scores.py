@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from driftline.resemblance import standardised
 from driftline.tensors import TILE, spans
 
 _NEIGHBOURS = 5
@@ -22,8 +23,7 @@ def classifier_accuracy(samples: Tensor, real: Tensor, seed: int = 0) -> float:
 
 def coverage(samples: Tensor, real: Tensor) -> float:
     """The share of real rows with a sample as near as their fifth real neighbour (Naeem et al. 2020); 0.97 is ideal."""
-    centre, scale = real.mean(0), real.std(0).masked_fill(real.amin(0) == real.amax(0), 0)
-    samples, real = (((rows - centre) / scale).masked_fill(scale == 0, 0) for rows in (samples, real))
+    samples, real = standardised(samples, real), standardised(real, real)
     covered = 0
     for rows in spans(len(real), TILE // len(real)):
         radius = torch.cdist(real[rows], real).kthvalue(_NEIGHBOURS + 1).values

@@ -14,8 +14,8 @@ SETTINGS = [(64, 0.01), (128, 0.01), (128, 0.003), (256, 0.003)]
 def flow_matching(data: Tensor, seconds: float, count: int, seed: int, width: int, rate: float) -> Tensor:
     """Straight paths, four hidden layers, batches of 512, and Adam with cosine decay."""
     torch.manual_seed(seed)
-    centre, scale, dimension = data.mean(0), data.std(0).clamp(min=1e-300), data.shape[1]
-    points = ((data - centre) / scale).float()
+    centre, scale, dimension = data.mean(0), data.std(0), data.shape[1]
+    points = ((data - centre) / scale).nan_to_num(0, 0, 0).float()
     hidden = [part for fan in (dimension + 1, width, width, width) for part in (nn.Linear(fan, width), nn.SiLU())]
     network = nn.Sequential(*hidden, nn.Linear(width, dimension))
     optimiser = torch.optim.Adam(network.parameters(), fused=True)
