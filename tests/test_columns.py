@@ -199,6 +199,6 @@ def test_common_values_and_rare_categories_get_their_shares_even_from_a_poor_net
     rng = np.random.default_rng(0)
     sizes = np.where(rng.random(4000) < 0.9, rng.normal(57, 3, 4000).round(), rng.normal(57, 3, 4000).round(1))
     data = pd.DataFrame({"size": sizes, "kind": rng.choice(["usual", "rare"], 4000, p=[0.99, 0.01])})
-    samples = dl.sample(dl.fit(data, steps=20), 8000, seed=0)
+    samples = dl.sample(dl.fit(data.assign(other=rng.normal(size=4000)), steps=20), 8000, seed=0)
     assert (samples["size"] % 1 == 0).mean() == pytest.approx((sizes % 1 == 0).mean(), abs=0.04)
     assert (samples.kind == "rare").mean() == pytest.approx((data.kind == "rare").mean(), abs=0.005)

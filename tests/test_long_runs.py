@@ -29,6 +29,14 @@ class Small(nn.Module):
         return self.layers(torch.cat([x, t[:, None]], 1))
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def at_step(monkeypatch, step, action):
     original = Optimiser.step
 
